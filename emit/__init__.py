@@ -1,0 +1,1 @@
+"""Lowering of schedules to programs, and the files that runtimes load."""

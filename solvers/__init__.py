@@ -1,0 +1,1 @@
+"""Symmetry, bounds, path selection, rounding and link scheduling."""

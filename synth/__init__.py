@@ -1,0 +1,1 @@
+"""Synthesizes verified collective-communication schedules for GPU clusters."""

@@ -1,0 +1,69 @@
+"""Array types, and the sparse matrix that holds routes and their loads."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int64]
+Floats = NDArray[np.float64]
+Bools = NDArray[np.bool_]
+
+
+@dataclass(frozen=True, eq=False)
+class Sparse:
+    """A matrix by compressed rows: row i is entries `start[i]` to `start[i + 1]`."""
+
+    start: Ints
+    column: Ints
+    value: Floats
+    width: int
+
+    @staticmethod
+    def of(row: Ints, column: Ints, value: Floats, height: int, width: int) -> "Sparse":
+        """Build from entries in any order. Repeated entries add up."""
+        cells, cell = np.unique(row * width + column, return_inverse=True)
+        start = np.searchsorted(cells, np.arange(height + 1) * width)
+        return Sparse(start, cells % width, np.bincount(cell, value, len(cells)).astype(float), width)
+
+    @property
+    def height(self) -> int:
+        return len(self.start) - 1
+
+    @cached_property
+    def row(self) -> Ints:
+        """The row of each entry."""
+        return np.repeat(np.arange(self.height), np.diff(self.start))
+
+    def take(self, rows: Ints) -> "Sparse":
+        """The given rows, in that order."""
+        lengths = self.start[rows + 1] - self.start[rows]
+        start = np.concatenate([[0], np.cumsum(lengths)])
+        entries = np.repeat(self.start[rows] - start[:-1], lengths) + np.arange(start[-1])
+        return Sparse(start, self.column[entries], self.value[entries], self.width)
+
+    def stack(self, below: "Sparse") -> "Sparse":
+        start = np.concatenate([self.start, below.start[1:] + self.start[-1]])
+        column, value = np.concatenate([self.column, below.column]), np.concatenate([self.value, below.value])
+        return Sparse(start, column, value, self.width)
+
+    def transposed(self) -> "Sparse":
+        return Sparse.of(self.column, self.row, self.value, self.width, self.height)
+
+    def times(self, right: "Sparse") -> "Sparse":
+        picked = right.take(self.column)
+        value = self.value[picked.row] * picked.value
+        return Sparse.of(self.row[picked.row], picked.column, value, self.height, right.width)
+
+    def row_sums(self, column_weights: Floats) -> Floats:
+        return np.bincount(self.row, self.value * column_weights[self.column], self.height).astype(float)
+
+    def column_sums(self, row_weights: Floats) -> Floats:
+        return np.bincount(self.column, self.value * row_weights[self.row], self.width).astype(float)
+
+    def lists(self) -> list[list[tuple[int, float]]]:
+        """Each row as (column, value) pairs, for loops that touch a few entries at a time."""
+        entries = list(zip(self.column.tolist(), self.value.tolist(), strict=True))
+        start = self.start.tolist()
+        return [entries[start[i] : start[i + 1]] for i in range(self.height)]

@@ -1,0 +1,105 @@
+"""Collectives as data: who owns a shard, and how each shard travels."""
+
+import re
+from dataclasses import dataclass
+from enum import StrEnum
+
+from synth.model.errors import InputError, NoScheduleError, unknown
+
+NOBODY = -1
+
+
+class Shape(StrEnum):
+    """How a shard travels."""
+
+    SPREAD = "spread"  # copied from its owner to every rank, down a tree
+    MERGE = "merge"  # reduced from every rank into its owner, up a tree
+    PATH = "path"  # moved from its owner to one peer
+
+
+class Who(StrEnum):
+    EVERY = "every"
+    ROOT = "root"
+    NONE = "none"
+
+
+@dataclass(frozen=True, slots=True)
+class Collective:
+    """A *shard* is named by its owner and, if it takes a path, its peer. It passes through the phases in turn."""
+
+    name: str
+    phases: tuple[Shape, ...]
+    owners: Who
+    peers: Who = Who.NONE
+    free_shares: bool = False  # the solver decides how much of the buffer each rank owns
+
+    @property
+    def rooted(self) -> bool:
+        return Who.ROOT in (self.owners, self.peers)
+
+    @property
+    def sharded(self) -> bool:
+        """Whether the buffer is one equal shard per rank."""
+        return not self.free_shares and Who.EVERY in (self.owners, self.peers)
+
+
+COLLECTIVES = {
+    collective.name: collective
+    for collective in (
+        Collective("allgather", (Shape.SPREAD,), Who.EVERY),
+        Collective("reducescatter", (Shape.MERGE,), Who.EVERY),
+        Collective("allreduce", (Shape.MERGE, Shape.SPREAD), Who.EVERY, free_shares=True),
+        Collective("alltoall", (Shape.PATH,), Who.EVERY, Who.EVERY),
+        Collective("broadcast", (Shape.SPREAD,), Who.ROOT),
+        Collective("reduce", (Shape.MERGE,), Who.ROOT),
+        Collective("gather", (Shape.PATH,), Who.EVERY, Who.ROOT),
+        Collective("scatter", (Shape.PATH,), Who.ROOT, Who.EVERY),
+    )
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Demand:
+    """A collective among ranks 0 to `ranks` - 1."""
+
+    collective: Collective
+    ranks: int
+    root: int | None = None
+
+    @staticmethod
+    def named(name: str, ranks: int, root: int | None = None) -> "Demand":
+        """Case, `_` and `-` do not matter. A rooted collective defaults to root 0."""
+        collective = COLLECTIVES.get(re.sub(r"[-_\s]", "", name.lower()))
+        if collective is None:
+            raise unknown("collective", name, COLLECTIVES)
+        if root is not None and not collective.rooted:
+            raise InputError(f"{collective.name} has no root: leave out --root")
+        if root is not None and not 0 <= root < ranks:
+            raise InputError(f"the root {root} is not a rank: choose from 0 to {ranks - 1}")
+        if ranks < 2:
+            raise NoScheduleError("a collective needs at least 2 GPUs, and the topology has 1")
+        return Demand(collective, ranks, (root or 0) if collective.rooted else None)
+
+    def members(self, who: Who) -> list[int]:
+        return (
+            list(range(self.ranks)) if who is Who.EVERY else [self.root or 0] if who is Who.ROOT else [NOBODY]
+        )
+
+    def shards(self) -> list[tuple[int, int]]:
+        """(owner, peer) of every shard that must travel."""
+        peers = self.members(self.collective.peers)
+        return [
+            (owner, peer) for owner in self.members(self.collective.owners) for peer in peers if owner != peer
+        ]
+
+    @property
+    def parts(self) -> int:
+        """The buffer's size over one shard's. With free shares, all shards together are the one part."""
+        return self.ranks if self.collective.sharded else 1
+
+    @property
+    def bus_factor(self) -> float:
+        """busbw over algbw, as nccl-tests defines it."""
+        if self.collective.rooted and not self.collective.sharded:
+            return 1.0
+        return len(self.collective.phases) * (self.ranks - 1) / self.ranks

@@ -1,0 +1,191 @@
+"""A machine: a directed graph of GPUs and forwarding devices, with link rates and shared capacities."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import StrEnum
+from functools import cached_property
+
+import numpy as np
+
+from synth.model.arrays import Floats, Sparse
+from synth.model.errors import InputError, quote, unknown
+from synth.model.units import MAX_LATENCY_S
+
+MAX_GPUS = 1024
+MAX_VERTICES = 16_384
+MAX_LINKS = 131_072
+MAX_NAME_LENGTH = 200
+
+
+class VertexKind(StrEnum):
+    """Only a GPU stores, copies and reduces. Every other kind forwards."""
+
+    GPU = "gpu"
+    SWITCH = "switch"
+    NIC = "nic"
+    CPU = "cpu"
+    MEMORY = "memory"
+
+
+class LinkKind(StrEnum):
+    """What a link is, in the order in which runtimes prefer it. See `synth.model.routes`."""
+
+    FABRIC = "fabric"  # NVLink, xGMI and the like
+    PLAIN = "plain"  # the user did not say
+    HOST = "host"  # PCIe, socket links, memory buses
+    NETWORK = "network"
+
+
+@dataclass(frozen=True, slots=True)
+class Vertex:
+    name: str
+    kind: VertexKind = VertexKind.SWITCH
+    device: int | None = None  # a GPU's number in its host, which decides among equally near NICs
+    multicast: bool = False
+    reduce: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Link:
+    """One direction between two vertices, given by index. The rate may be infinite."""
+
+    src: int
+    dst: int
+    bytes_per_s: float
+    latency_s: float = 0.0
+    kind: LinkKind = LinkKind.PLAIN
+
+
+@dataclass(frozen=True, slots=True)
+class SharedCapacity:
+    """A cap on the sum of the traffic over several links, given by index."""
+
+    name: str
+    bytes_per_s: float
+    links: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Topology:
+    """GPUs come first, in rank order, and an ordered pair has at most one link. See `TopologyBuilder`.
+
+    A *resource* is anything with a capacity: each link by its index, then each shared capacity.
+    """
+
+    name: str
+    vertices: tuple[Vertex, ...]
+    links: tuple[Link, ...]
+    shared: tuple[SharedCapacity, ...] = ()
+    assumptions: tuple[str, ...] = ()
+
+    @cached_property
+    def gpus(self) -> int:
+        return sum(vertex.kind is VertexKind.GPU for vertex in self.vertices)
+
+    @cached_property
+    def link_between(self) -> dict[tuple[int, int], int]:
+        return {(link.src, link.dst): index for index, link in enumerate(self.links)}
+
+    @cached_property
+    def capacity(self) -> Floats:
+        """Bytes per second of each resource."""
+        return np.array([link.bytes_per_s for link in self.links] + [s.bytes_per_s for s in self.shared])
+
+    @cached_property
+    def link_resources(self) -> Sparse:
+        """Links by resources: 1 where traffic on the link counts against the resource."""
+        count = len(self.links)
+        pairs = [(link, link) for link in range(count)]
+        pairs += [(link, count + k) for k, shared in enumerate(self.shared) for link in shared.links]
+        link, resource = np.array(pairs, dtype=np.int64).reshape(-1, 2).T
+        return Sparse.of(link, resource, np.ones(len(pairs)), count, len(self.capacity))
+
+    def resource_name(self, resource: int) -> str:
+        if resource >= len(self.links):
+            return self.shared[resource - len(self.links)].name
+        link = self.links[resource]
+        return f"{self.vertices[link.src].name} -> {self.vertices[link.dst].name}"
+
+
+class TopologyBuilder:
+    """Collects vertices and links by name, and checks each as it comes."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.vertices: dict[str, Vertex] = {}
+        self.assumptions: list[str] = []
+        self._gpus = 0
+        self._links: dict[tuple[str, str], tuple[float, float, LinkKind]] = {}
+        self._shared: list[tuple[str, float, list[tuple[str, str]]]] = []
+
+    def add(self, vertex: Vertex) -> str:
+        """Add a vertex and return its name. GPUs are ranked in the order in which they are added."""
+        _check_name(vertex.name)
+        if vertex.name in self.vertices:
+            raise InputError(f"the name {quote(vertex.name)} is used twice")
+        self._gpus += vertex.kind is VertexKind.GPU
+        _check_limit(self._gpus, MAX_GPUS, "GPUs")
+        _check_limit(len(self.vertices) + 1, MAX_VERTICES, "GPUs and switches")
+        self.vertices[vertex.name] = vertex
+        return vertex.name
+
+    def link(
+        self,
+        src: str,
+        dst: str,
+        bytes_per_s: float,
+        latency_s: float = 0.0,
+        kind: LinkKind = LinkKind.PLAIN,
+        duplex: bool = True,
+    ) -> None:
+        """Add a link. Parallel links add their rates, and keep the longest latency and the best kind."""
+        for name in (src, dst):
+            if name not in self.vertices:
+                raise unknown("GPU or switch", name, self.vertices)
+        if src == dst:
+            raise InputError(f"a link joins {quote(src)} to itself")
+        if not (bytes_per_s > 0 and 0 <= latency_s <= MAX_LATENCY_S):
+            raise InputError(f"the link from {src} to {dst} needs a positive rate and a latency of 0 to 10s")
+        for pair in [(src, dst), (dst, src)][: 1 + duplex]:
+            rate, latency, old = self._links.get(pair, (0.0, 0.0, kind))
+            best = min(old, kind, key=list(LinkKind).index)
+            self._links[pair] = (rate + bytes_per_s, max(latency, latency_s), best)
+        _check_limit(len(self._links), MAX_LINKS, "one-way links")
+
+    def share(self, name: str, bytes_per_s: float, links: Iterable[tuple[str, str]]) -> None:
+        """Cap the sum of the traffic over one-way links that were already added."""
+        _check_name(name)
+        pairs = list(dict.fromkeys(links))
+        for src, dst in pairs:
+            if (src, dst) not in self._links:
+                raise InputError(f"there is no link from {quote(src)} to {quote(dst)} for {name} to cap")
+        if not pairs or not 0 < bytes_per_s < math.inf:
+            raise InputError(f"the shared capacity {name} needs at least one link and a finite rate")
+        self._shared.append((name, bytes_per_s, pairs))
+        _check_limit(len(self._shared), MAX_LINKS, "shared capacities")
+
+    def build(self) -> Topology:
+        if not self._gpus:
+            raise InputError("the topology has no GPUs")
+        vertices = sorted(self.vertices.values(), key=lambda vertex: vertex.kind is not VertexKind.GPU)
+        index = {vertex.name: k for k, vertex in enumerate(vertices)}
+        pairs = sorted(self._links, key=lambda pair: (index[pair[0]], index[pair[1]]))
+        position = {pair: k for k, pair in enumerate(pairs)}
+        links = [Link(index[src], index[dst], *self._links[src, dst]) for src, dst in pairs]
+        shared = [
+            SharedCapacity(name, rate, tuple(sorted(position[pair] for pair in members)))
+            for name, rate, members in self._shared
+        ]
+        assumptions = tuple(dict.fromkeys(self.assumptions))
+        return Topology(self.name, tuple(vertices), tuple(links), tuple(shared), assumptions)
+
+
+def _check_name(name: str) -> None:
+    if not 0 < len(name) <= MAX_NAME_LENGTH or not name.isprintable():
+        raise InputError(f"the name {quote(name)} must be 1 to {MAX_NAME_LENGTH} printable characters")
+
+
+def _check_limit(count: int, limit: int, what: str) -> None:
+    if count > limit:
+        raise InputError(f"the topology has more than {limit:,} {what}, which is the limit")

@@ -1,0 +1,117 @@
+"""The flat form of our topology file, as parsed JSON or YAML. Plans and certificates embed it."""
+
+from typing import Any
+
+from synth.model import fields
+from synth.model.errors import InputError
+from synth.model.topology import Link, LinkKind, Topology, TopologyBuilder, Vertex, VertexKind
+from synth.model.units import format_latency, format_rate, parse_latency, parse_rate
+
+FORMAT = "synth-topology"
+VERSION = 1
+
+
+def topology_from_document(document: object, name: str = "topology") -> Topology:
+    """Read the flat form. `name` serves when the document has none."""
+    if isinstance(document, dict):
+        fields.check_version(document, VERSION)
+    optional = ("format", "version", "name", "switches", "links", "shared", "assumptions")
+    top = fields.mapping(document, ("gpus",), optional)
+    builder = TopologyBuilder(fields.text(top.get("name", name), "name"))
+    readers = {"gpus": _add_gpu, "switches": _add_switch, "links": _add_link, "shared": _add_shared}
+    for key, add in readers.items():
+        for position, entry in enumerate(fields.sequence(top.get(key, []), key), start=1):
+            with fields.inside(f"{key}, entry {position}"):
+                add(builder, entry)
+    notes = fields.sequence(top.get("assumptions", []), "assumptions")
+    builder.assumptions += [fields.text(note, "assumptions") for note in notes]
+    return builder.build()
+
+
+def _add_gpu(builder: TopologyBuilder, entry: object) -> None:
+    gpu = fields.mapping(entry if isinstance(entry, dict) else {"name": entry}, ("name",), ("device",))
+    device = fields.integer(gpu["device"], "device", 0, 2**20) if "device" in gpu else None
+    builder.add(Vertex(fields.text(gpu["name"], "name"), VertexKind.GPU, device))
+
+
+def _add_switch(builder: TopologyBuilder, entry: object) -> None:
+    entry = entry if isinstance(entry, dict) else {"name": entry}
+    switch = fields.mapping(entry, ("name",), ("kind", "multicast", "reduce"))
+    kind = fields.choice(switch.get("kind", "switch"), "kind", VertexKind)
+    if kind is VertexKind.GPU:
+        raise InputError("list GPUs under 'gpus'")
+    multicast, reduce = (fields.flag(switch.get(key, False), key) for key in ("multicast", "reduce"))
+    builder.add(Vertex(fields.text(switch["name"], "name"), kind, None, multicast, reduce))
+
+
+def _add_link(builder: TopologyBuilder, entry: object) -> None:
+    link = fields.mapping(entry, ("from", "to", "bandwidth"), ("latency", "duplex", "kind"))
+    builder.link(
+        fields.text(link["from"], "from"),
+        fields.text(link["to"], "to"),
+        parse_rate(link["bandwidth"]),
+        parse_latency(link.get("latency", 0)),
+        fields.choice(link.get("kind", "plain"), "kind", LinkKind),
+        fields.flag(link.get("duplex", True), "duplex"),
+    )
+
+
+def _add_shared(builder: TopologyBuilder, entry: object) -> None:
+    shared = fields.mapping(entry, ("name", "bandwidth", "links"))
+    pairs = []
+    for pair in fields.sequence(shared["links"], "links"):
+        if not isinstance(pair, list) or len(pair) != 2:
+            raise InputError("each of 'links' must be a pair [from, to]")
+        pairs.append((fields.text(pair[0], "from"), fields.text(pair[1], "to")))
+    builder.share(fields.text(shared["name"], "name"), parse_rate(shared["bandwidth"]), pairs)
+
+
+def topology_to_document(topology: Topology) -> dict[str, Any]:
+    """The flat form, from which `topology_from_document` gives back an equal topology."""
+    names = [vertex.name for vertex in topology.vertices]
+    vertices = [_vertex_entry(vertex) for vertex in topology.vertices]
+    links = set(topology.links)
+    entries = []
+    for link in topology.links:
+        duplex = Link(link.dst, link.src, link.bytes_per_s, link.latency_s, link.kind) in links
+        if not duplex or link.src < link.dst:
+            entries.append(_link_entry(link, names, duplex))
+    shared = [
+        {
+            "name": capacity.name,
+            "bandwidth": format_rate(capacity.bytes_per_s),
+            "links": [[names[topology.links[k].src], names[topology.links[k].dst]] for k in capacity.links],
+        }
+        for capacity in topology.shared
+    ]
+    parts = {
+        "gpus": vertices[: topology.gpus],
+        "switches": vertices[topology.gpus :],
+        "links": entries,
+        "shared": shared,
+        "assumptions": list(topology.assumptions),
+    }
+    return {"format": FORMAT, "version": VERSION, "name": topology.name} | {
+        k: v for k, v in parts.items() if v
+    }
+
+
+def _vertex_entry(vertex: Vertex) -> str | dict[str, Any]:
+    extra: dict[str, Any] = {key: True for key in ("multicast", "reduce") if getattr(vertex, key)}
+    if vertex.kind not in (VertexKind.GPU, VertexKind.SWITCH):
+        extra["kind"] = vertex.kind.value
+    if vertex.device is not None:
+        extra["device"] = vertex.device
+    return {"name": vertex.name} | extra if extra else vertex.name
+
+
+def _link_entry(link: Link, names: list[str], duplex: bool) -> dict[str, Any]:
+    entry: dict[str, Any] = {"from": names[link.src], "to": names[link.dst]}
+    entry["bandwidth"] = format_rate(link.bytes_per_s)
+    if link.latency_s:
+        entry["latency"] = format_latency(link.latency_s)
+    if link.kind is not LinkKind.PLAIN:
+        entry["kind"] = link.kind.value
+    if not duplex:
+        entry["duplex"] = False
+    return entry
