@@ -25,7 +25,7 @@ class Who(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Collective:
-    """A *shard* is named by its owner and, if it takes a path, its peer. It passes through the phases in turn."""
+    """A *shard* is named by its owner and, if it takes a path, its peer. It takes the phases in turn."""
 
     name: str
     phases: tuple[Shape, ...]
@@ -96,6 +96,15 @@ class Demand:
     def parts(self) -> int:
         """The buffer's size over one shard's. With free shares, all shards together are the one part."""
         return self.ranks if self.collective.sharded else 1
+
+    @property
+    def whole_buffers(self) -> tuple[bool, bool]:
+        """Whether the input, and the output, is the whole buffer rather than one shard of it."""
+        collective = self.collective
+        if not collective.sharded:
+            return True, True
+        merges = Shape.MERGE in collective.phases
+        return merges or collective.peers is Who.EVERY, not merges and collective.owners is Who.EVERY
 
     @property
     def bus_factor(self) -> float:

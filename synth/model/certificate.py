@@ -1,0 +1,29 @@
+"""The proof that no schedule beats a bound: a price on each resource."""
+
+from dataclasses import dataclass
+
+from synth.model.arrays import Floats
+from synth.model.collective import Demand
+from synth.model.routes import Routing
+from synth.model.topology import Topology
+
+
+@dataclass(frozen=True, eq=False)
+class Certificate:
+    """Weights that add up to 1, one per resource.
+
+    A schedule takes at least the weighted mean of the times for which the resources are busy. So a
+    byte on a resource costs weight / capacity, and the cheapest way to move every shard at those
+    prices is a lower bound on the time.
+    """
+
+    topology: Topology
+    demand: Demand
+    routing: Routing
+    weights: Floats
+    bytes_per_s: float  # the algorithm bandwidth that nothing exceeds
+
+    @property
+    def scope(self) -> str:
+        """`any` algorithm, or only those that reduce each chunk up one tree and copy it down another."""
+        return "trees" if len(self.demand.collective.phases) > 1 else "any"

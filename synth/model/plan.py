@@ -1,0 +1,36 @@
+"""An execution plan: schedules for ranges of sizes, with the machine and the proof that they were made for."""
+
+from dataclasses import dataclass
+
+from synth.model.certificate import Certificate
+from synth.model.collective import Demand
+from synth.model.schedule import Schedule
+from synth.model.topology import Topology
+
+
+@dataclass(frozen=True, eq=False)
+class SizedSchedule:
+    """A schedule, the size that it was tuned for, and the sizes that it serves (both inclusive)."""
+
+    schedule: Schedule
+    size_bytes: int
+    min_bytes: int
+    max_bytes: int
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    certificate: Certificate
+    schedules: tuple[SizedSchedule, ...]  # by rising size, with no overlap
+
+    @property
+    def topology(self) -> Topology:
+        return self.certificate.topology
+
+    @property
+    def demand(self) -> Demand:
+        return self.certificate.demand
+
+    def for_size(self, size_bytes: int) -> SizedSchedule:
+        """Every schedule is right at every size, so sizes outside all ranges get the nearest."""
+        return next((entry for entry in self.schedules if size_bytes <= entry.max_bytes), self.schedules[-1])

@@ -1,0 +1,83 @@
+"""A lowered schedule: thread blocks of steps on each GPU, as MSCCL runs them."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from synth.model.collective import NOBODY
+
+# The operations by what they do. `nop` only waits.
+SENDS = frozenset({"s", "rcs", "rrs", "rrcs"})
+RECEIVES = frozenset({"r", "rcs", "rrs", "rrc", "rrcs"})
+READS_SRC = frozenset({"s", "rrs", "rrc", "rrcs", "cpy", "re"})
+WRITES_DST = frozenset({"r", "rcs", "rrc", "rrcs", "cpy", "re"})
+FUSED = frozenset({"rcs", "rrs", "rrc", "rrcs"})
+OPERATIONS = READS_SRC | WRITES_DST | {"nop"}
+
+
+class Step(NamedTuple):
+    """Buffers are `i`, `o` or `s` on this GPU, and offsets count chunks."""
+
+    op: str
+    src_buffer: str
+    src_offset: int
+    dst_buffer: str
+    dst_offset: int
+    chunks: int
+    wait_block: int = NOBODY
+    wait_step: int = NOBODY
+    signals: bool = False  # others may wait for this step
+
+
+class Block(NamedTuple):
+    send: int  # the one peer that it sends to, or NOBODY
+    recv: int
+    channel: int
+    steps: tuple[Step, ...]
+    route: int = NOBODY  # only in a schedule for study: an index into its routes
+
+
+class Gpu(NamedTuple):
+    input_chunks: int
+    output_chunks: int
+    scratch_chunks: int
+    blocks: tuple[Block, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Protocol:
+    """How a connection buffers messages, and what one costs."""
+
+    name: str
+    depth: int  # messages in flight
+    payload_bytes: int  # the most that one message holds
+    efficiency: float  # payload over bytes on the wire
+    message_s: float  # flags and fences around each message, beyond the links' own latency
+
+
+# Depths and payloads are those of the runtimes' default buffers. The cost of a message is
+# NCCL's figure for one ring step over NVLink, less the 0.6 us that LL shows to be the wire's.
+PROTOCOLS = {
+    protocol.name: protocol
+    for protocol in (
+        Protocol("Simple", 2, 2 * 2**20, 1.0, 2.8e-6),
+        Protocol("LL128", 8, 576_000, 120 / 128, 1.3e-6),
+        Protocol("LL", 8, 32 * 2**10, 0.5, 0.0),
+    )
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """`gpus` holds every rank or, for simulation under a symmetry, one rank of each orbit."""
+
+    name: str
+    collective: str
+    ranks: int
+    chunks: int
+    channels: int
+    protocol: Protocol
+    in_place: bool
+    out_of_place: bool
+    min_bytes: int
+    max_bytes: int  # inclusive
+    gpus: dict[int, Gpu]

@@ -1,0 +1,134 @@
+"""A schedule in compact form: the transfers of representative shards, and the group that gives the rest."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from synth.model.arrays import Ints
+from synth.model.collective import NOBODY, Demand, Who
+from synth.model.routes import Routes
+
+
+@dataclass(frozen=True)
+class Symmetry:
+    """Commuting permutations of the vertices that move every rank. GPUs are the first `ranks` vertices.
+
+    The elements are the products g1^a1 g2^a2 ... with each exponent below its generator's order.
+    """
+
+    ranks: int
+    generators: tuple[tuple[int, ...], ...] = ()
+    orders: tuple[int, ...] = ()
+
+    def __len__(self) -> int:
+        return math.prod(self.orders)
+
+    @cached_property
+    def table(self) -> Ints:
+        """Elements by ranks: where the element takes the rank. Element 0 is the identity."""
+        table = np.arange(self.ranks)[None, :]
+        for generator, order in zip(self.generators, self.orders, strict=True):
+            step, powers = np.array(generator), [table]
+            for _ in range(order - 1):
+                powers.append(step[powers[-1]])
+            table = np.concatenate(powers)
+        return table
+
+    @cached_property
+    def representative(self) -> Ints:
+        """The lowest rank of each rank's orbit."""
+        return self.table.min(axis=0)
+
+    @cached_property
+    def representatives(self) -> list[int]:
+        return np.unique(self.representative).tolist()
+
+    @cached_property
+    def _element(self) -> Ints:
+        element = np.zeros(self.ranks, dtype=np.int64)
+        element[self.table[:, self.representatives]] = np.arange(len(self))[:, None]
+        return element
+
+    @cached_property
+    def _inverse(self) -> Ints:
+        return np.argsort(self.table, axis=1)
+
+    def carry(self, ranks: Ints, source: Ints, target: Ints | int) -> Ints:
+        """Move each of `ranks` by the element that takes its `source` to `target`. NOBODY stays."""
+        moved = self.table[self._element[target], self._inverse[self._element[source], ranks]]
+        return np.where(ranks == NOBODY, NOBODY, moved)
+
+
+class Transfer(NamedTuple):
+    """`src` sends `chunks` chunks of a shard, from `first` on, and `dst` keeps or reduces them.
+
+    Every rank has its own copy of each chunk, which starts as its contribution if it has one.
+    A transfer reads what `src` held before the round. Reductions in one round apply in list order.
+    """
+
+    round: int
+    src: int
+    dst: int
+    owner: int
+    peer: int  # NOBODY unless the shard takes a path
+    first: int
+    chunks: int
+    reduce: bool
+    route: int = NOBODY  # an index into `Schedule.routes`, or NOBODY for the pair's own route
+
+
+@dataclass(frozen=True, eq=False)
+class Schedule:
+    """Each transfer also runs once under every other element of `symmetry`, with its ranks relabelled.
+
+    Transfers are listed in the order in which links should carry them, and rounds never decrease.
+    `shares[r]` is the number of chunks in each shard that rank r owns.
+    """
+
+    demand: Demand
+    shares: tuple[int, ...]
+    symmetry: Symmetry
+    transfers: tuple[Transfer, ...]
+    routes: Routes | None = None  # only in a schedule for study, which picks a path per transfer
+
+    @cached_property
+    def chunks(self) -> int:
+        """The number of equal chunks in the whole buffer, whose size is the collective's size."""
+        return max(self.shares) * self.demand.parts if self.demand.collective.sharded else sum(self.shares)
+
+    @cached_property
+    def _shard_start(self) -> list[int]:
+        return np.concatenate([[0], np.cumsum(self.shares)]).tolist()
+
+    def offsets(self, owner: int, peer: int) -> tuple[int, int]:
+        """The shard's first chunk in an input buffer and in an output buffer, laid out as NCCL's are."""
+        collective = self.demand.collective
+        if not collective.sharded:
+            return self._shard_start[owner], self._shard_start[owner]
+        by_owner, by_peer = owner * self.shares[owner], peer * self.shares[owner]
+        whole_input, whole_output = self.demand.whole_buffers
+        return (by_peer if collective.peers is Who.EVERY else by_owner) * whole_input, by_owner * whole_output
+
+    @cached_property
+    def columns(self) -> Ints:
+        """The transfers as an array with one row per field of `Transfer`."""
+        return np.array(self.transfers, dtype=np.int64).reshape(-1, len(Transfer._fields)).T
+
+    def transfers_of(self, rank: int) -> list[tuple[int, Transfer]]:
+        """What one rank sends and receives, in order, each with the index of its representative.
+
+        Both ends of a pair list their common transfers in the same order. When a rank sends one
+        image of a transfer and receives another, the send comes first.
+        """
+        symmetry, found = self.symmetry, []
+        for end in (Transfer._fields.index("src"), Transfer._fields.index("dst")):
+            index = np.flatnonzero(
+                symmetry.representative[self.columns[end]] == symmetry.representative[rank]
+            )
+            columns = self.columns[:, index]
+            columns[1:5] = symmetry.carry(columns[1:5], columns[end], rank)
+            found += zip(index.tolist(), map(Transfer._make, columns.T.tolist()), strict=True)
+        return sorted(found, key=lambda entry: entry[0])
