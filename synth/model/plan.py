@@ -1,4 +1,4 @@
-"""An execution plan: schedules for ranges of sizes, with the machine and the proof that they were made for."""
+"""An execution plan: schedules for ranges of sizes, with their machine and their proof."""
 
 from dataclasses import dataclass
 

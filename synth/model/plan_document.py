@@ -1,5 +1,6 @@
 """Plans and certificates as versioned JSON. Reading checks the form; `synth.check` checks the meaning."""
 
+import hashlib
 import json
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 from synth.model import fields
 from synth.model.certificate import Certificate
 from synth.model.collective import NOBODY, Demand
-from synth.model.errors import InputError
+from synth.model.errors import FaultyFileError, InputError
 from synth.model.files import parse_json, read_bytes
 from synth.model.plan import Plan, SizedSchedule
 from synth.model.routes import Route, Routes, Routing
@@ -33,7 +34,14 @@ def certificate_to_json(certificate: Certificate) -> str:
 
 def plan_to_json(plan: Plan) -> str:
     schedules = [_schedule_document(entry, plan.topology) for entry in plan.schedules]
-    return _dump(_certificate_document(plan.certificate, PLAN_FORMAT) | {"schedules": schedules})
+    document = _certificate_document(plan.certificate, PLAN_FORMAT) | {"schedules": schedules}
+    return _dump(document | {"sha256": digest(document)})
+
+
+def digest(document: dict[str, Any]) -> str:
+    """A plan's identity. It does not depend on spacing, line ends or the order of keys."""
+    content = {key: value for key, value in document.items() if key != "sha256"}
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
 def load_plan(path: Path | str) -> Plan:
@@ -50,7 +58,9 @@ def from_document(document: object) -> Plan | Certificate:
         raise InputError("this is neither a plan nor a certificate that synth wrote")
     fields.check_version(document, VERSION)
     is_plan = document["format"] == PLAN_FORMAT
-    top = fields.mapping(document, _HEADER + ("schedules",) * is_plan, ("root",))
+    if is_plan and document.get("sha256") != digest(document):
+        raise FaultyFileError("the plan does not match its checksum: it was changed or damaged")
+    top = fields.mapping(document, _HEADER + ("schedules", "sha256") * is_plan, ("root",))
     certificate = _certificate(top)
     if not is_plan:
         return certificate
