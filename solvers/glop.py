@@ -1,0 +1,51 @@
+"""The one adapter for linear programs: GLOP, warm-started as rows and columns are added."""
+
+import math
+from collections.abc import Iterable
+
+import numpy as np
+from ortools.linear_solver import pywraplp
+
+from synth.model.arrays import Floats
+from synth.model.errors import NoScheduleError
+
+Terms = Iterable[tuple[int, float]]
+
+
+class LinearProgram:
+    """Minimises over variables that are zero or more."""
+
+    def __init__(self, dual_simplex: bool = False) -> None:
+        self._solver = pywraplp.Solver.CreateSolver("GLOP")
+        # Presolve and scaling would change the matrix between solves, and so spoil the warm start.
+        self._settings = f"use_preprocessing: false use_scaling: false use_dual_simplex: {dual_simplex}"
+        self._columns: list[pywraplp.Variable] = []
+        self._rows: list[pywraplp.Constraint] = []
+
+    def add_row(self, terms: Terms = (), low: float = -math.inf, high: float = math.inf) -> int:
+        row = self._solver.Constraint(low, high)
+        for column, value in terms:
+            row.SetCoefficient(self._columns[column], value)
+        self._rows.append(row)
+        return len(self._rows) - 1
+
+    def add_column(self, terms: Terms = (), cost: float = 0.0) -> int:
+        column = self._solver.NumVar(0.0, math.inf, "")
+        self._solver.Objective().SetCoefficient(column, cost)
+        for row, value in terms:
+            self._rows[row].SetCoefficient(column, value)
+        self._columns.append(column)
+        return len(self._columns) - 1
+
+    def solve(self) -> tuple[Floats, Floats]:
+        """The value of each column, and each row's dual: how the optimum grows with its limit."""
+        afresh = pywraplp.MPSolverParameters()
+        afresh.SetIntegerParam(afresh.INCREMENTALITY, afresh.INCREMENTALITY_OFF)
+        # A warm start can lose precision, above all when rates differ by many orders of magnitude.
+        attempts = [(self._settings, pywraplp.MPSolverParameters()), ("change_status_to_imprecise: false", afresh)]
+        for settings, parameters in attempts:
+            self._solver.SetSolverSpecificParametersAsString(settings)
+            if self._solver.Solve(parameters) == pywraplp.Solver.OPTIMAL:
+                values = np.array([column.solution_value() for column in self._columns])
+                return np.maximum(values, 0.0), np.array([row.dual_value() for row in self._rows])
+        raise NoScheduleError("the linear program lost precision: the topology's rates differ too widely")

@@ -1,0 +1,76 @@
+"""The problem as the solver sees it: arcs between GPUs, each of which keeps some resources busy."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from synth.model.arrays import Ints, Sparse
+from synth.model.collective import NOBODY, Demand, Shape
+from synth.model.errors import NoScheduleError
+from synth.model.routes import Routes, Routing
+from synth.model.topology import Topology
+from synth.solvers.graphs import Digraph
+
+
+@dataclass(frozen=True, eq=False)
+class Network:
+    """A pair of GPUs has one arc at most in each `family`. Only `Routing.ALL` has more than one family."""
+
+    topology: Topology
+    routing: Routing
+    arcs: Routes
+    family: Ints
+
+    @cached_property
+    def unit_bytes_per_s(self) -> float:
+        """A typical rate. Times inside the solver are in units of one shard at this rate."""
+        finite = self.topology.capacity[np.isfinite(self.topology.capacity)]
+        return float(np.median(finite)) if len(finite) else 1.0
+
+    @cached_property
+    def busy(self) -> Sparse:
+        """Arcs by resources: how long the resource is busy when one shard takes the arc."""
+        shares = self.arcs.links.times(self.topology.link_resources)
+        return replace(shares, value=shares.value * self.unit_bytes_per_s / self.topology.capacity[shares.column])
+
+    @cached_property
+    def _sorted_keys(self) -> tuple[Ints, Ints]:
+        keys = self._keys(self.arcs.src, self.arcs.dst)
+        order = np.argsort(keys)
+        return keys[order], order
+
+    def _keys(self, src: Ints, dst: Ints) -> Ints:
+        return (self.family * self.topology.gpus + src) * self.topology.gpus + dst
+
+    def moved_arcs(self, permutation: Ints) -> Ints | None:
+        """Where a permutation of the GPUs takes each arc, or None if some arc has no image."""
+        keys, order = self._sorted_keys
+        wanted = self._keys(permutation[self.arcs.src], permutation[self.arcs.dst])
+        position = np.minimum(np.searchsorted(keys, wanted), len(keys) - 1)
+        return order[position] if np.array_equal(keys[position], wanted) else None
+
+    def take(self, arcs: Ints) -> "Network":
+        return replace(self, arcs=self.arcs.take(arcs), family=self.family[arcs])
+
+    def ends(self, shape: Shape) -> tuple[Ints, Ints]:
+        """Each arc's end nearer the owner, and its farther end. A merge is a spread with the arcs reversed."""
+        return (self.arcs.dst, self.arcs.src) if shape is Shape.MERGE else (self.arcs.src, self.arcs.dst)
+
+    def unreachable_pair(self, demand: Demand) -> tuple[int, int] | None:
+        """Two ranks between which data must travel and cannot."""
+        everyone = set(range(demand.ranks))
+        if not Digraph(demand.ranks, self.arcs.src, self.arcs.dst).strong_components().any():
+            return None
+        peers = demand.members(demand.collective.peers)
+        for shape in demand.collective.phases:
+            graph = Digraph(demand.ranks, *self.ends(shape))
+            for owner in demand.members(demand.collective.owners):
+                if missing := (everyone if peers == [NOBODY] else set(peers)) - graph.reachable(owner):
+                    return (min(missing), owner) if shape is Shape.MERGE else (owner, min(missing))
+        return None
+
+    def require_reachable(self, demand: Demand) -> None:
+        if pair := self.unreachable_pair(demand):
+            src, dst = (f"{self.topology.vertices[rank].name} (rank {rank})" for rank in pair)
+            raise NoScheduleError(f"{src} cannot reach {dst}: add a link between them, or leave one out")

@@ -1,0 +1,77 @@
+"""The cheapest way for each commodity to travel when arcs have costs."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import groupby
+
+import numpy as np
+
+from synth.model.arrays import Floats
+from synth.model.collective import Shape
+from synth.solvers.quotient import Column, Quotient
+from synth.solvers.trees import CheapestTrees
+
+
+class Pricing:
+    """Differences in cost below `slack`, relative to the mean cost of an arc, yield to fewer hops."""
+
+    def __init__(self, quotient: Quotient, cost: Floats, slack: float = 1e-11) -> None:
+        self._quotient, self._cost = quotient, cost
+        self._slack = slack * (float(cost.mean()) or 1.0)
+        self._trees: dict[int, CheapestTrees] = {}
+        self._load = [0.0] * quotient.rows
+
+    @staticmethod
+    def at(quotient: Quotient, prices: Floats, slack: float = 1e-11) -> "Pricing":
+        return Pricing(quotient, quotient.usage.row_sums(prices), slack)
+
+    def lower_bound(self) -> float:
+        """The least that the whole demand costs. With prices that add up to 1, it bounds the time."""
+        quotient = self._quotient
+        cost = sum(self._least_costs(phase) for phase in range(len(quotient.phases)))
+        if quotient.demand.collective.free_shares:
+            return quotient.buffer_shards * float(np.min(cost))
+        return float(quotient.copies @ np.asarray(cost))
+
+    def columns(self, phase: int, commodities: Sequence[int]) -> list[Column]:
+        wanted = [self._quotient.commodities[commodity] for commodity in commodities]
+        if self._quotient.phases[phase] is Shape.PATH:
+            ways = [
+                tuple(path)
+                for owner, group in groupby(wanted, key=lambda commodity: commodity.owner)
+                for path in self._quotient.graph.shortest_paths(owner, [c.peer for c in group], self._lengths)
+            ]
+        else:
+            ways = [self._trees_of(phase).grow(commodity.owner, self._least_loaded) for commodity in wanted]
+        return [Column(commodity, phase, arcs) for commodity, arcs in zip(commodities, ways, strict=True)]
+
+    def all_columns(self) -> list[Column]:
+        everyone = range(len(self._quotient.commodities))
+        return [column for phase in range(len(self._quotient.phases)) for column in self.columns(phase, everyone)]
+
+    @cached_property
+    def _lengths(self) -> list[float]:
+        return (self._cost + self._slack).tolist()
+
+    def _trees_of(self, phase: int) -> CheapestTrees:
+        if phase not in self._trees:
+            tail, head = self._quotient.network.ends(self._quotient.phases[phase])
+            self._trees[phase] = CheapestTrees(self._quotient.demand.ranks, tail, head, self._cost, self._slack)
+        return self._trees[phase]
+
+    def _least_costs(self, phase: int) -> Floats:
+        owner, peer, _ = np.array(self._quotient.commodities).T
+        if self._quotient.phases[phase] is not Shape.PATH:
+            return self._trees_of(phase).cost_from[owner]
+        owners, position = np.unique(owner, return_inverse=True)
+        return self._quotient.graph.distances(owners.tolist(), self._cost)[position, peer]
+
+    def _least_loaded(self, arcs: list[int]) -> int:
+        """Break ties so that the trees grown so far spread over the links."""
+        usage, load = self._quotient.usage_lists, self._load
+        best = arcs[0]
+        if len(arcs) > 1:
+            best = min(arcs, key=lambda arc: max(((load[row] + time) for row, time in usage[arc]), default=0.0))
+        for row, time in usage[best]:
+            load[row] += time
+        return best

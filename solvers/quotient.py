@@ -1,0 +1,148 @@
+"""The problem contracted by a group: one commodity per orbit of shards, one row per orbit of resources.
+
+Averaging an optimum of a linear program over the group keeps it optimal, so the bound loses nothing.
+"""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from synth.model.arrays import Floats, Ints, Sparse
+from synth.model.collective import NOBODY, Demand, Shape
+from synth.solvers.graphs import Digraph, orbits
+from synth.solvers.network import Network
+
+
+class Commodity(NamedTuple):
+    """One shard that stands for `copies` of them."""
+
+    owner: int
+    peer: int
+    copies: int
+
+
+class Column(NamedTuple):
+    """One way for a commodity to travel in one phase.
+
+    A path lists its arcs in order. A tree lists, for each rank, the arc that joins it to its parent.
+    """
+
+    commodity: int
+    phase: int
+    arcs: tuple[int, ...]
+
+
+class Quotient:
+    def __init__(self, network: Network, demand: Demand, generators: Sequence[Ints]) -> None:
+        self.network, self.demand, self.generators = network, demand, generators
+        self.phases = demand.collective.phases
+        self.rank_orbit = orbits(demand.ranks, [g[: demand.ranks] for g in generators])
+        self.commodities = _commodities(demand, generators)
+        self.copies = np.array([commodity.copies for commodity in self.commodities], dtype=float)
+
+        vertices, busy = len(network.topology.vertices), network.busy
+        self._resource_orbit = orbits(busy.width, [g[vertices:] - vertices for g in generators])
+        self._orbit_size = np.bincount(self._resource_orbit)
+        orbit = self._resource_orbit[busy.column]
+        spread = Sparse.of(orbit, busy.row, busy.value / self._orbit_size[orbit], len(self._orbit_size), busy.height)
+        self._orbit_row, self._row_orbit = _binding_rows(spread)
+        self.usage = spread.take(self._row_orbit).transposed()
+        """Arcs by rows: how long each resource of the row is busy, on average, per shard on the arc."""
+        self.rows = self.usage.width
+
+    @property
+    def buffer_shards(self) -> int:
+        """The buffer's size in the solver's units. With free shares, the mean share is one unit."""
+        return self.demand.ranks if self.demand.collective.free_shares else self.demand.parts
+
+    def bytes_per_s(self, time: float) -> float:
+        return self.network.unit_bytes_per_s * self.buffer_shards / time
+
+    def lift(self, prices: Floats) -> Floats:
+        """Weights on the topology's resources from prices on rows."""
+        per_orbit = np.zeros(len(self._orbit_size))
+        per_orbit[self._row_orbit] = prices
+        return (per_orbit / self._orbit_size)[self._resource_orbit]
+
+    def project(self, weights: Floats) -> Floats:
+        """Prices on rows from weights on the topology's resources."""
+        row = self._orbit_row[self._resource_orbit]
+        return normalised(np.bincount(row[row >= 0], weights[row >= 0], self.rows).astype(float))
+
+    @cached_property
+    def arc_orbit(self) -> Ints:
+        moved = [self.network.moved_arcs(generator) for generator in self.generators]
+        return orbits(len(self.network.arcs), [arcs for arcs in moved if arcs is not None])
+
+    @cached_property
+    def usage_lists(self) -> list[list[tuple[int, float]]]:
+        return self.usage.lists()
+
+    @cached_property
+    def graph(self) -> Digraph:
+        return Digraph(self.demand.ranks, self.network.arcs.src, self.network.arcs.dst)
+
+    @cached_property
+    def parents(self) -> list[list[int]]:
+        """For each phase and arc, the end nearer the owner."""
+        return [self.network.ends(shape)[0].tolist() for shape in self.phases]
+
+    def load(self, column: Column) -> dict[int, float]:
+        """How long each row is busy when one shard of every copy of the commodity goes this way."""
+        load: dict[int, float] = {}
+        copies = self.commodities[column.commodity].copies
+        for arc in column.arcs:
+            for row, time in self.usage_lists[arc] if arc != NOBODY else ():
+                load[row] = load.get(row, 0.0) + copies * time
+        return load
+
+    def levels(self, column: Column) -> list[int]:
+        """For each entry of `column.arcs`, how many arcs lead from the owner to its far end."""
+        if self.phases[column.phase] is Shape.PATH:
+            return list(range(1, len(column.arcs) + 1))
+        parent = self.parents[column.phase]
+        level = [0 if arc == NOBODY else -1 for arc in column.arcs]
+        for rank in range(len(level)):
+            trail = []
+            while level[rank] < 0:
+                trail.append(rank)
+                rank = parent[column.arcs[rank]]
+            for depth, below in enumerate(reversed(trail), start=level[rank] + 1):
+                level[below] = depth
+        return level
+
+
+def normalised(prices: Floats) -> Floats:
+    """Prices that add up to 1, without the solver's rounding dust."""
+    kept = np.where(prices > 1e-11 * prices.max(initial=0.0), prices, 0.0)
+    return kept / kept.sum() if kept.any() else np.full(len(prices), 1 / max(len(prices), 1))
+
+
+def _commodities(demand: Demand, generators: Sequence[Ints]) -> list[Commodity]:
+    owner, peer = np.array(demand.shards()).T
+    keys = owner * (demand.ranks + 1) + peer
+    images = [g[owner] * (demand.ranks + 1) + np.where(peer == NOBODY, NOBODY, g[peer]) for g in generators]
+    orbit = orbits(len(keys), [np.searchsorted(keys, image) for image in images])
+    _, first, copies = np.unique(orbit, return_index=True, return_counts=True)
+    return list(map(Commodity, owner[first].tolist(), peer[first].tolist(), copies.tolist()))
+
+
+def _binding_rows(orbits_by_arcs: Sparse) -> tuple[Ints, Ints]:
+    """Of orbits that carry the same traffic, such as the links on both sides of a NIC, keep the slowest.
+
+    Returns each orbit's row (-1 if it carries nothing or has no limit), and each row's orbit.
+    """
+    total = orbits_by_arcs.row_sums(np.ones(orbits_by_arcs.width))
+    probes = np.random.default_rng(0).random((2, orbits_by_arcs.width))
+    sums = [orbits_by_arcs.row_sums(probe) for probe in probes]
+    row_of: dict[tuple[float, ...], int] = {}
+    orbit_row, row_orbit = np.full(len(total), -1), []
+    for orbit in np.argsort(-total, kind="stable")[: np.count_nonzero(total)].tolist():
+        pattern = tuple(round(probed[orbit] / total[orbit], 11) for probed in sums)
+        if pattern not in row_of:
+            row_of[pattern] = len(row_orbit)
+            row_orbit.append(orbit)
+        orbit_row[orbit] = row_of[pattern]
+    return orbit_row, np.array(row_orbit, dtype=np.int64)

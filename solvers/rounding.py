@@ -1,0 +1,163 @@
+"""Rounding: as few whole chunks as come close to the bound, always a power of two."""
+
+import logging
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from synth.model.arrays import Floats
+from synth.solvers.balancing import Balancer
+from synth.solvers.cpsat import IntegerProgram
+from synth.solvers.deadline import Deadline
+from synth.solvers.quotient import Column, Quotient
+from synth.solvers.selection import Selection
+
+log = logging.getLogger(__name__)
+
+GOAL = 0.9905  # of the bound
+_MOST_MILP_COLUMNS = 300
+_TIME_STEPS = 10**7  # the integer program counts time in these parts of the bound
+
+
+@dataclass(frozen=True, eq=False)
+class Chunking:
+    """How many chunks take each column. `share` is the part of the bound that the busiest row allows."""
+
+    counts: Counter[Column]
+    share: float
+
+    def doubled(self) -> "Chunking":
+        return Chunking(Counter({column: 2 * count for column, count in self.counts.items()}), self.share)
+
+
+@dataclass(frozen=True, eq=False)
+class Rounding:
+    """`chunks` below means chunks per shard or, with free shares, in all commodities together."""
+
+    quotient: Quotient
+    selection: Selection
+    prices: Floats
+    bound: float
+    deadline: Deadline
+
+    def fewest_chunks(self, most: int, fits: Callable[[Chunking], bool]) -> Chunking | None:
+        """The first chunk count that meets the goal, or else the best that fits."""
+        counts = [2**power for power in range(most.bit_length())]
+        hopeful = [chunks for chunks in counts if self._ceiling(chunks) >= GOAL] or counts[-1:]
+        best: Chunking | None = None
+        for chunks in hopeful:
+            found = self.round(hopeful[-1] if self.deadline.passed() else chunks)
+            if not fits(found):
+                break
+            # More chunks cost latency and steps, so they must earn their place.
+            if best is None or found.share > best.share + 0.002 or found.share >= GOAL:
+                best = found
+            if best.share >= GOAL or self.deadline.passed():
+                return best
+        for chunks in reversed([chunks for chunks in counts if chunks < hopeful[0]]):
+            if best is None or self._ceiling(chunks) > best.share + 0.002:
+                found = self.round(chunks)
+                if fits(found) and (best is None or found.share > best.share):
+                    best = found
+        return best
+
+    def round(self, chunks: int) -> Chunking:
+        scale = self._scale(chunks)
+        goal = self.bound * scale / min(GOAL, self._ceiling(chunks)) * (1 + 1e-9)
+        counts = self._largest_remainders(chunks)
+        if self._time(counts) > goal and not self.deadline.passed():
+            counts = min(counts, self._integer_program(counts, chunks), key=self._time)
+        time = self._time(counts)
+        if time > goal and not self.deadline.passed():
+            balancer = Balancer(self.quotient, counts, self.prices)
+            balancer.lower_to(goal, 60 + min(self.quotient.rows, 200), self.deadline)
+            counts, time = balancer.counts, balancer.time
+        log.debug("rounding: %d chunks reach %.2f%% of the bound", chunks, 100 * self.bound * scale / time)
+        return Chunking(counts, self.bound * scale / time)
+
+    def _scale(self, chunks: int) -> float:
+        """Chunks per unit of the selection's amounts."""
+        quotient = self.quotient
+        free = quotient.demand.collective.free_shares
+        return chunks * quotient.copies[0] / quotient.buffer_shards if free else chunks
+
+    def _time(self, counts: Counter[Column]) -> float:
+        load = np.zeros(self.quotient.rows)
+        for column, count in counts.items():
+            for row, time in self.quotient.load(column).items():
+                load[row] += count * time
+        return float(load.max())
+
+    def _ceiling(self, chunks: int) -> float:
+        """The most of the bound that this count can reach, given that the priced rows carry whole chunks."""
+        usage = self.quotient.usage
+        step = np.full(usage.width, np.inf)
+        np.minimum.at(step, usage.column, usage.value)
+        multiple = usage.value / step[usage.column]
+        step[usage.column[np.abs(multiple - np.round(multiple)) > 1e-9]] = 1e-12
+        step *= self.quotient.copies[0] / self._scale(chunks)
+        low, high = self.bound, self.bound + step.max()
+        for _ in range(50):
+            middle = (low + high) / 2
+            enough = self.prices @ (np.floor(middle / step) * step) >= self.bound * (1 - 1e-9)
+            low, high = (low, middle) if enough else (middle, high)
+        return self.bound / high
+
+    def _groups(self) -> dict[tuple[int, int], dict[Column, float]]:
+        groups: dict[tuple[int, int], dict[Column, float]] = defaultdict(dict)
+        for column, amount in self.selection.amounts.items():
+            groups[column.commodity, column.phase][column] = amount
+        return groups
+
+    def _largest_remainders(self, chunks: int) -> Counter[Column]:
+        groups = self._groups()
+        shares = [chunks] * len(self.quotient.commodities)
+        if self.quotient.demand.collective.free_shares:
+            shares = _apportion([sum(groups[k, 0].values()) for k in range(len(shares))], chunks)
+        counts: Counter[Column] = Counter()
+        for (commodity, _), amounts in groups.items():
+            counts.update(dict(zip(amounts, _apportion(list(amounts.values()), shares[commodity]), strict=True)))
+        return +counts
+
+    def _integer_program(self, start: Counter[Column], chunks: int) -> Counter[Column]:
+        """Minimise T over whole numbers of chunks on the selected columns, with each row's load at most T."""
+        quotient, scale, amounts = self.quotient, self._scale(chunks), self.selection.amounts
+        columns = [column for column in amounts if len(amounts) <= 60 or amounts[column] > 1e-9 or column in start]
+        if len(columns) > _MOST_MILP_COLUMNS or len(columns) == len(self._groups()) == len(start):
+            return start
+        program, tick = IntegerProgram(), self.bound * scale / _TIME_STEPS
+        longest = math.ceil(self._time(start) / tick) + chunks * len(columns)
+        time = program.add_variable(0, longest)
+        rows: list[list[tuple[int, int]]] = [[(time, -1)] for _ in range(quotient.rows)]
+        shares = defaultdict(list)
+        variables = []
+        for column in columns:
+            variable = program.add_variable(max(0, start[column] - 2), start[column] + 2, start[column])
+            variables.append(variable)
+            shares[column.commodity, column.phase].append((variable, 1))
+            for row, load in quotient.load(column).items():
+                rows[row].append((variable, min(round(load / tick), longest + 1)))
+        for terms in rows:
+            program.add_row(terms, high=0)
+        commodities = range(len(quotient.commodities))
+        if quotient.demand.collective.free_shares:
+            program.add_row([term for k in commodities for term in shares[k, 0]], chunks, chunks)
+            for k in commodities:
+                program.add_row(shares[k, 0] + [(variable, -1) for variable, _ in shares[k, 1]], 0, 0)
+        else:
+            for terms in shares.values():
+                program.add_row(terms, chunks, chunks)
+        values = program.minimise([(time, 1)], 0.03, self.deadline)
+        return +Counter({c: values[v] for c, v in zip(columns, variables, strict=True)}) if values else start
+
+
+def _apportion(amounts: list[float], total: int) -> list[int]:
+    """Whole numbers in proportion to the amounts, adding up to the total."""
+    exact = np.array(amounts) + 1e-15
+    exact *= total / exact.sum()
+    whole = np.floor(exact).astype(int)
+    whole[np.argsort(whole - exact, kind="stable")[: total - whole.sum()]] += 1
+    return whole.tolist()

@@ -1,0 +1,80 @@
+"""Cheapest spanning trees of a directed graph, from every root at once, and shallow among equals."""
+
+from collections import defaultdict
+from collections.abc import Callable
+
+import numpy as np
+
+from synth.model.arrays import Floats, Ints
+from synth.model.collective import NOBODY
+from synth.solvers.graphs import Digraph
+
+
+class CheapestTrees:
+    """Edmonds' contraction, run to the end without a root.
+
+    It charges nested sets of vertices for being entered. A tree is cheapest exactly when it uses
+    only arcs that the charges pay for in full, and enters each set that lacks its root once.
+    Arcs within `slack` of paid count as paid, which trades a little cost for less depth.
+    """
+
+    def __init__(self, vertices: int, tail: Ints, head: Ints, cost: Floats, slack: float) -> None:
+        group = np.arange(vertices)  # the outermost set around each vertex
+        set_of_group = np.arange(vertices)
+        self._outer = [NOBODY] * vertices  # the next set around each set
+        self.cost_from = np.zeros(vertices)
+        self._out: list[list[tuple[int, int, int]]] = [[] for _ in range(vertices)]
+        arcs, unpaid = np.arange(len(tail)), cost.copy()
+        while len(arcs):
+            groups, src, dst = len(set_of_group), group[tail[arcs]], group[head[arcs]]
+            charge = np.full(groups, np.inf)
+            np.minimum.at(charge, dst, unpaid)
+            charge[np.isinf(charge)] = 0.0
+            self.cost_from += charge.sum() - charge[group]
+            unpaid -= charge[dst]
+            paid = unpaid <= slack
+            merged = Digraph(groups, *np.divmod(np.unique((src * groups + dst)[paid]), groups)).strong_components()
+            done = (merged[src] == merged[dst]) | (merged.max() + 1 == groups)
+            kept = arcs[done & paid]
+            entered = set_of_group[dst[done & paid]].tolist()
+            for u, *way in zip(tail[kept].tolist(), kept.tolist(), head[kept].tolist(), entered, strict=True):
+                self._out[u].append((way[0], way[1], way[2]))
+            set_of_group = self._nest(set_of_group, merged)
+            group, arcs, unpaid = merged[group], arcs[~done], unpaid[~done]
+
+    def _nest(self, set_of_group: Ints, merged: Ints) -> Ints:
+        """Make a set of each merger of two or more groups."""
+        grown = np.bincount(merged) > 1
+        sets = np.empty(len(grown), dtype=np.int64)
+        sets[merged] = set_of_group
+        sets[grown] = len(self._outer) + np.arange(grown.sum())
+        self._outer += [NOBODY] * int(grown.sum())
+        for inner, outer in zip(set_of_group.tolist(), sets[merged].tolist(), strict=True):
+            if inner != outer:
+                self._outer[inner] = outer
+        return sets
+
+    def grow(self, root: int, choose: Callable[[list[int]], int]) -> tuple[int, ...]:
+        """Each vertex's arc from its parent, level by level. `choose` picks among arcs that are equally good."""
+        arc_into = [NOBODY] * len(self._out)
+        entered = [False] * len(self._outer)
+        self._enter(root, entered)
+        level = [root]
+        while level:
+            offers = defaultdict(list)
+            for vertex in level:
+                for arc, head, outermost in self._out[vertex]:
+                    if not entered[outermost]:
+                        offers[head].append((arc, outermost))
+            level = []
+            for head, ways in sorted(offers.items(), key=lambda offer: len(offer[1])):
+                if arcs := [arc for arc, outermost in ways if not entered[outermost]]:
+                    arc_into[head] = choose(arcs)
+                    self._enter(head, entered)
+                    level.append(head)
+        return tuple(arc_into)
+
+    def _enter(self, inner: int, entered: list[bool]) -> None:
+        while inner != NOBODY and not entered[inner]:
+            entered[inner] = True
+            inner = self._outer[inner]
