@@ -1,1 +1,25 @@
-"""Runs plans on torch.distributed. It needs only torch and NumPy."""
+"""Runs plans on torch.distributed. It needs only torch and NumPy, and imports torch on first use."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from synth.runtime.communicator import Communicator
+    from synth.runtime.ddp import allreduce_hook
+    from synth.runtime.device_group import DeviceGroup
+    from synth.runtime.errors import CommunicationError
+
+__all__ = ["CommunicationError", "Communicator", "DeviceGroup", "allreduce_hook"]
+
+_MODULES = {
+    "CommunicationError": "errors",
+    "Communicator": "communicator",
+    "DeviceGroup": "device_group",
+    "allreduce_hook": "ddp",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)

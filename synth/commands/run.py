@@ -1,0 +1,48 @@
+"""`synth run`: execute a plan on this host, check it and time it."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import click
+
+from synth.model.errors import InputError
+from synth.model.units import parse_size
+from synth.runtime.trial import BACKENDS, DTYPE_BYTES, OPS, Trial, require_torch
+
+
+@click.command(context_settings={"show_default": True})
+@click.argument("plan", type=click.Path(path_type=Path))
+@click.option(
+    "--size",
+    "sizes",
+    multiple=True,
+    metavar="SIZE",
+    help="Size of the whole buffer; may be repeated. By default each schedule's own, up to 256MiB over all ranks.",
+)
+@click.option("--dtype", type=click.Choice(list(DTYPE_BYTES), case_sensitive=False), default=Trial.dtype)
+@click.option("--op", type=click.Choice(OPS, case_sensitive=False), default=Trial.op, help="The reduction.")
+@click.option("--iters", "iterations", default=Trial.iterations, help="Timed calls per size.")
+@click.option("--warmup", default=Trial.warmup, help="Untimed calls before those.")
+@click.option("--slices", type=int, help="Depth of pipelining. By default it is chosen by size.")
+@click.option("--baseline", is_flag=True, help="Also time torch's own collective.")
+@click.option("--timeout", "timeout_s", default=Trial.timeout_s, help="Seconds to wait for a peer.")
+@click.option(
+    "--backend", type=click.Choice(BACKENDS), default="auto", help="auto: nccl if every rank has a GPU."
+)
+@click.option("--single-process", is_flag=True, help="Run all ranks in this process, on the devices present.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+def run(
+    plan: Path, sizes: tuple[str, ...], backend: str, single_process: bool, as_json: bool, **settings: Any
+) -> None:
+    """Execute a plan on local ranks, check it against torch, and time it."""
+    trial = Trial(tuple(map(parse_size, sizes)), **settings)
+    if single_process and (trial.baseline or backend != "auto"):
+        raise InputError("--single-process uses no process group: leave out --baseline and --backend")
+    require_torch()
+    from synth.runtime.local import run_in_process, run_locally
+
+    outcome = run_in_process(plan, trial) if single_process else run_locally(plan, trial, backend)
+    click.echo(json.dumps(outcome.document()) if as_json else outcome.table())
+    if not outcome.ok:
+        raise click.exceptions.Exit(1)

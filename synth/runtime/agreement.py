@@ -1,0 +1,47 @@
+"""Ranks compare notes before data moves, so that all of them fail together and for the same reason."""
+
+from collections import defaultdict
+
+import torch
+import torch.distributed as dist
+
+from synth.model.errors import FaultyFileError, InputError, SynthError
+from synth.runtime.errors import communicating
+
+NOTE_BYTES = 384
+_KINDS = (str, InputError, FaultyFileError)
+
+
+def agree(note: str | SynthError, topic: str, group: dist.ProcessGroup, device: torch.device) -> None:
+    """Return only if every rank gave the same text. A rank that already failed gives its error."""
+    holders = defaultdict(list)
+    for rank, row in enumerate(_exchange(_encode(note), topic, group, device)):
+        holders[_KINDS[row[0] % len(_KINDS)], row[1:].rstrip(b"\0").decode(errors="ignore")].append(rank)
+    for (kind, text), ranks in holders.items():
+        if issubclass(kind, SynthError):
+            raise kind(f"{_name(ranks)}: {text}")
+    if len(holders) > 1:
+        sides = "; ".join(f"{_name(ranks)}: {text}" for (_, text), ranks in list(holders.items())[:4])
+        raise InputError(f"the ranks disagree on {topic}. {sides}")
+
+
+def _encode(note: str | SynthError) -> bytes:
+    kind = next((index for index, kind in enumerate(_KINDS) if isinstance(note, kind)), 1)
+    text = str(note).encode(errors="replace")
+    if len(text) >= NOTE_BYTES:  # a long path comes first, and the reason last
+        text = b"..." + text[4 - NOTE_BYTES :]
+    return (bytes([kind]) + text).ljust(NOTE_BYTES, b"\0")
+
+
+def _exchange(note: bytes, topic: str, group: dist.ProcessGroup, device: torch.device) -> list[bytes]:
+    """Plain bytes of a fixed length: torch's collectives on objects would unpickle what peers send."""
+    own = torch.tensor(list(note), dtype=torch.uint8, device=device)
+    rows = torch.empty(group.size(), NOTE_BYTES, dtype=torch.uint8, device=device)
+    with communicating(f"comparing {topic} with the other ranks"):
+        dist.all_gather(list(rows), own, group=group)
+        return [row.tobytes() for row in rows.cpu().numpy()]
+
+
+def _name(ranks: list[int]) -> str:
+    listed = ", ".join(map(str, ranks[:8])) + f" and {len(ranks) - 8} more" * (len(ranks) > 8)
+    return f"rank {listed}" if len(ranks) == 1 else f"ranks {listed}"

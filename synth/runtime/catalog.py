@@ -1,0 +1,96 @@
+"""The plans that a rank holds, lowered once and cut to each size on first use."""
+
+import logging
+import os
+from collections.abc import Sequence
+from functools import lru_cache
+
+from synth.model import fields
+from synth.model.collective import Demand
+from synth.model.errors import FaultyFileError, InputError, quote
+from synth.model.files import parse_json
+from synth.model.plan import Plan
+from synth.model.plan_document import load_plan, plan_to_json
+from synth.model.routes import Routing
+from synth.runtime.lowering import lower
+from synth.runtime.soundness import check_schedule
+from synth.runtime.steps import MAX_SLICES, Program, count_slices, pipeline
+
+PlanSource = Plan | str | os.PathLike[str]
+CACHED_SIZES = 256
+
+log = logging.getLogger(__name__)
+
+
+class RankPlan:
+    """One rank's part of a plan."""
+
+    def __init__(self, plan: Plan, rank: int, slices: int | None) -> None:
+        self.plan, self.rank, self.demand, self._slices = plan, rank, plan.demand, slices
+        self._lowered = {entry: lower(entry.schedule, rank) for entry in plan.schedules}
+        self.program = lru_cache(CACHED_SIZES)(self._program)
+
+    def _program(self, part_elements: int, element_bytes: int) -> Program:
+        size_bytes = part_elements * element_bytes * self.demand.parts
+        entry = self.plan.for_size(size_bytes)
+        slices = self._slices or count_slices(entry.schedule, size_bytes, self.plan.certificate.bytes_per_s)
+        return pipeline(self._lowered[entry], part_elements, element_bytes, slices)
+
+
+class Catalog:
+    """At most one plan for each collective and root, all for the same number of ranks."""
+
+    def __init__(self, sources: Sequence[PlanSource], slices: int | None) -> None:
+        if not sources:
+            raise InputError("give at least one plan")
+        self.slices = None if slices is None else fields.integer(slices, "slices", 1, MAX_SLICES)
+        self.plans: dict[Demand, Plan] = {}
+        for plan in map(read_plan, sources):
+            if plan.demand in self.plans:
+                raise InputError(f"two of the plans are for {describe(plan.demand)}: give one")
+            self.plans[plan.demand] = plan
+        self.ranks = plan.demand.ranks
+        if any(demand.ranks != self.ranks for demand in self.plans):
+            raise InputError("the plans are for different numbers of ranks")
+
+    def checksums(self) -> list[str]:
+        return sorted(parse_json(plan_to_json(plan))["sha256"] for plan in self.plans.values())
+
+    def for_rank(self, rank: int) -> dict[Demand, RankPlan]:
+        for plan in self.plans.values():
+            if rank == 0 and plan.certificate.routing is Routing.ALL:
+                log.warning(
+                    "this %s plan is for study: its results are right, but it counts on routes that "
+                    "the backend does not take, so its predicted time does not apply",
+                    plan.demand.collective.name,
+                )
+        return {demand: RankPlan(plan, rank, self.slices) for demand, plan in self.plans.items()}
+
+    def find(self, collective: str, root: int | None) -> Demand:
+        """The root may be left out when only one plan is for that collective."""
+        wanted = Demand.named(collective, self.ranks, root)
+        held = [demand for demand in self.plans if demand.collective == wanted.collective]
+        if root is None and len(held) > 1:
+            raise InputError(f"there are {len(held)} plans for {wanted.collective.name}: name the root")
+        if root is None and held:
+            return held[0]
+        if wanted not in self.plans:
+            listed = ", ".join(map(describe, self.plans))
+            raise InputError(f"there is no plan for {describe(wanted)}, only for {listed}")
+        return wanted
+
+
+def read_plan(source: PlanSource) -> Plan:
+    if not isinstance(source, Plan | str | os.PathLike):
+        raise InputError(f"a plan is given by its path or as a Plan, not as {quote(source)}")
+    plan = source if isinstance(source, Plan) else load_plan(os.fspath(source))
+    for position, entry in enumerate(plan.schedules, start=1):
+        try:
+            check_schedule(entry.schedule)
+        except FaultyFileError as error:
+            raise FaultyFileError(f"schedule {position} of the plan is faulty: {error}") from None
+    return plan
+
+
+def describe(demand: Demand) -> str:
+    return demand.collective.name + f" with root {demand.root}" * (demand.root is not None)

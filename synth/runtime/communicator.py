@@ -1,0 +1,168 @@
+"""torch.distributed's collectives, carried out by plans."""
+
+import hashlib
+from collections import deque
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+
+from synth.model.errors import InputError, SynthError, quote
+from synth.runtime.agreement import agree
+from synth.runtime.catalog import CACHED_SIZES, Catalog, PlanSource
+from synth.runtime.lane import Lane, Work
+from synth.runtime.reductions import OpLike
+from synth.runtime.request import Operand, Request
+
+SUM = dist.ReduceOp.SUM
+
+
+class Communicator:
+    """Runs plans on a process group, whose rank k plays the plan's rank k.
+
+    Every rank of the group constructs it at the same point, with the same plans, and then makes the
+    same calls in the same order. `slices` overrides the depth of pipelining. The timeout is the group's.
+    """
+
+    def __init__(
+        self, *plans: PlanSource, group: dist.ProcessGroup | None = None, slices: int | None = None
+    ) -> None:
+        if not dist.is_initialized():
+            raise InputError("call torch.distributed.init_process_group before making a Communicator")
+        self.group = dist.group.WORLD if group is None else group
+        if not isinstance(self.group, dist.ProcessGroup):
+            raise InputError(
+                "this process is not a member of the group: make the Communicator on members only"
+            )
+        self.rank, self.size = self.group.rank(), self.group.size()
+        self._backends = dict(entry.split(":") for entry in dist.get_backend_config(self.group).split(","))
+        self._lane = Lane.of(self.group)
+        self._agreed: deque[str] = deque(maxlen=CACHED_SIZES)
+        try:
+            note: str | SynthError = self._load(plans, slices)
+        except SynthError as error:
+            note = error
+        agree(note, "their plans", self.group, torch.device("cpu" if "cpu" in self._backends else "cuda"))
+
+    def _load(self, plans: Sequence[PlanSource], slices: int | None) -> str:
+        """Lower this rank's part of the plans, and return their identity."""
+        self._catalog = Catalog(plans, slices)
+        if self._catalog.ranks != self.size:
+            raise InputError(
+                f"the plan is for {self._catalog.ranks} ranks, and the process group has {self.size}"
+            )
+        self.plans = list(self._catalog.plans.values())
+        self._parts = self._catalog.for_rank(self.rank)
+        first, *others = checksums = self._catalog.checksums()
+        identity = hashlib.sha256("".join(checksums).encode()).hexdigest() if others else first
+        return f"sha256 {identity}" + f" in {slices} slices" * (slices is not None)
+
+    def run(
+        self,
+        collective: str,
+        output: Operand,
+        input: Operand,
+        op: OpLike = SUM,
+        root: int | None = None,
+        async_op: bool = False,
+    ) -> Work | None:
+        """Any collective, on buffers laid out as NCCL's. `root` is a rank of the group, not a global one."""
+        self._lane.check()
+        request = Request.of(self._parts[self._catalog.find(collective, root)], output, input, op)
+        device, signature = request.device, request.signature
+        backend = self._backends.get(device.type)
+        if backend is None or (backend == "gloo" and device.type != "cpu"):
+            raise InputError(
+                f"this group cannot send {device.type} tensors: use gloo for CPUs and nccl for GPUs"
+            )
+        if signature not in self._agreed:
+            # This also gives NCCL the call by all ranks that must precede a group's first batch.
+            agree(signature, "the call", self.group, device)
+            self._agreed.append(signature)
+        if async_op:
+            return self._lane.start(request, self.group)
+        self._lane.run(request, self.group)
+        return None
+
+    def all_reduce(
+        self,
+        tensor: torch.Tensor,
+        op: OpLike = SUM,
+        *,
+        out: torch.Tensor | None = None,
+        async_op: bool = False,
+    ) -> Work | None:
+        """In place unless `out` is given. Every rank gets the same bits."""
+        return self.run("allreduce", tensor if out is None else out, tensor, op, async_op=async_op)
+
+    def all_gather(self, output: Operand, input: torch.Tensor, *, async_op: bool = False) -> Work | None:
+        """`output` is one tensor, or a list with one per rank."""
+        return self.run("allgather", output, input, async_op=async_op)
+
+    def reduce_scatter(
+        self, output: torch.Tensor, input: Operand, op: OpLike = SUM, *, async_op: bool = False
+    ) -> Work | None:
+        """`input` is one tensor, or a list with one per rank."""
+        return self.run("reducescatter", output, input, op, async_op=async_op)
+
+    def all_to_all(self, output: Operand, input: Operand, *, async_op: bool = False) -> Work | None:
+        """Each side is one tensor that is split evenly, or a list with one per rank."""
+        return self.run("alltoall", output, input, async_op=async_op)
+
+    all_gather_single = all_gather_into_tensor = all_gather
+    reduce_scatter_single = reduce_scatter_tensor = reduce_scatter
+    all_to_all_single = all_to_all
+
+    def broadcast(
+        self,
+        tensor: torch.Tensor,
+        src: int | None = None,
+        *,
+        out: torch.Tensor | None = None,
+        async_op: bool = False,
+    ) -> Work | None:
+        """In place unless `out` is given. `src` is a global rank, and defaults to the plan's root."""
+        output = tensor if out is None else out
+        return self.run("broadcast", output, tensor, root=self._root(src), async_op=async_op)
+
+    def reduce(
+        self,
+        tensor: torch.Tensor,
+        dst: int | None = None,
+        op: OpLike = SUM,
+        *,
+        out: torch.Tensor | None = None,
+        async_op: bool = False,
+    ) -> Work | None:
+        """In place on `dst` unless `out` is given. The other ranks' tensors stay as they are."""
+        return self.run("reduce", tensor if out is None else out, tensor, op, self._root(dst), async_op)
+
+    def gather(
+        self,
+        tensor: torch.Tensor,
+        gather_list: Operand = None,
+        dst: int | None = None,
+        *,
+        async_op: bool = False,
+    ) -> Work | None:
+        """`gather_list` counts on `dst` only, and may also be one tensor."""
+        return self.run("gather", gather_list, tensor, root=self._root(dst), async_op=async_op)
+
+    def scatter(
+        self,
+        tensor: torch.Tensor,
+        scatter_list: Operand = None,
+        src: int | None = None,
+        *,
+        async_op: bool = False,
+    ) -> Work | None:
+        """`scatter_list` counts on `src` only, and may also be one tensor."""
+        return self.run("scatter", tensor, scatter_list, root=self._root(src), async_op=async_op)
+
+    def _root(self, global_rank: int | None) -> int | None:
+        if global_rank is None:
+            return None
+        members = dist.get_process_group_ranks(self.group)
+        if global_rank not in members:
+            raise InputError(f"the root {quote(global_rank)} is not a rank of this process group")
+        return members.index(global_rank)

@@ -1,0 +1,101 @@
+"""The order of calls on a process group. Messages carry no tags, so two calls must never interleave."""
+
+import concurrent.futures
+import weakref
+
+import torch
+import torch.distributed as dist
+
+from synth.runtime.call import Call, Workspace
+from synth.runtime.errors import CommunicationError, first_line
+from synth.runtime.request import Request
+from synth.runtime.transport import drive
+
+
+class Work:
+    """A call that may still be running, like the handle that torch returns with `async_op=True`."""
+
+    def __init__(self, future: torch.futures.Future, event: torch.cuda.Event | None = None) -> None:
+        self._future, self._event = future, event
+
+    def wait(self) -> bool:
+        """Block until the output is there. For CUDA tensors, make the current stream wait instead."""
+        self._future.wait()
+        return True
+
+    def is_completed(self) -> bool:
+        return self._future.done() and (self._event is None or self._event.query())
+
+    def get_future(self) -> torch.futures.Future:
+        """Its value is the list of output tensors, or of input tensors on a rank that has no output."""
+        return self._future
+
+
+class Lane:
+    """Runs a group's calls one after another: on a thread for CPU tensors, on a stream for CUDA tensors."""
+
+    _of_group: "weakref.WeakKeyDictionary[dist.ProcessGroup, Lane]" = weakref.WeakKeyDictionary()
+
+    def __init__(self) -> None:
+        self._workspace = Workspace()
+        self._thread = concurrent.futures.ThreadPoolExecutor(1, "synth")
+        self._latest: concurrent.futures.Future[None] | None = None
+        self._streams: dict[torch.device, torch.cuda.Stream] = {}
+        self._failure: str | None = None
+
+    @classmethod
+    def of(cls, group: dist.ProcessGroup) -> "Lane":
+        return cls._of_group.setdefault(group, cls())
+
+    def check(self) -> None:
+        """After a call stopped half-way, its messages could be taken for those of the next."""
+        if self._failure is not None:
+            raise CommunicationError(
+                f"make a new process group: an earlier call broke this one ({self._failure})"
+            )
+
+    def run(self, request: Request, group: dist.ProcessGroup) -> None:
+        if request.device.type == "cuda":
+            self.start(request, group).wait()
+            return
+        if self._latest is not None:
+            self._latest.result()
+        self._execute(request, group)
+
+    def start(self, request: Request, group: dist.ProcessGroup) -> Work:
+        if request.device.type == "cuda":
+            return self._start_on_stream(request, group)
+        future = torch.futures.Future()
+        self._latest = self._thread.submit(self._fulfil, future, request, group)
+        return Work(future)
+
+    def _start_on_stream(self, request: Request, group: dist.ProcessGroup) -> Work:
+        device = request.device
+        if device not in self._streams:
+            self._streams[device] = torch.cuda.Stream(device)
+        stream, future = self._streams[device], torch.futures.Future(devices=[device])
+        stream.wait_stream(torch.cuda.current_stream(device))
+        for tensor in request.inputs + request.outputs:
+            tensor.record_stream(stream)
+        with torch.cuda.stream(stream):
+            self._execute(request, group)
+            # The future follows only the devices of tensors in its value, so an input stands in if need be.
+            future.set_result(request.outputs or request.inputs)
+        return Work(future, stream.record_event())
+
+    def _fulfil(self, future: torch.futures.Future, request: Request, group: dist.ProcessGroup) -> None:
+        try:
+            self._execute(request, group)
+        except Exception as error:
+            future.set_exception(error)
+        else:
+            future.set_result(request.outputs or request.inputs)
+
+    def _execute(self, request: Request, group: dist.ProcessGroup) -> None:
+        self.check()
+        try:
+            with torch.inference_mode():
+                drive(Call(request, self._workspace), group)
+        except BaseException as error:
+            self._failure = first_line(error)
+            raise

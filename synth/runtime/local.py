@@ -1,0 +1,75 @@
+"""A test run of a plan on this host."""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from synth.model.errors import InputError
+from synth.model.plan import Plan
+from synth.model.units import format_size
+from synth.runtime.catalog import read_plan
+from synth.runtime.measure import measure_distributed, measure_in_process
+from synth.runtime.membership import choose_backend
+from synth.runtime.processes import run_ranks
+from synth.runtime.trial import DTYPE_BYTES, Outcome, Row, Timing, Trial
+
+MAX_PROCESSES = 64
+HOST_COPIES = 8  # of the buffer, per rank: data, right result, input, output, scratch and temporaries
+HOST_COPIES_FOR_GPUS = 2  # the data is drawn on the host
+
+
+def run_locally(
+    path: Path, trial: Trial, backend: str = "auto", enter: Callable[[int], None] | None = None
+) -> Outcome:
+    """One process per rank. See `run_ranks` for `enter`."""
+    plan = read_plan(path)
+    ranks = plan.demand.ranks
+    if ranks > MAX_PROCESSES:
+        raise InputError(
+            f"the plan has {ranks} ranks, and at most {MAX_PROCESSES} are started on one host: "
+            "add --single-process, or start the plan's script with torchrun on the cluster"
+        )
+    backend = choose_backend(backend, ranks)
+    _check_memory(plan, trial, backend == "nccl")
+    job = functools.partial(_measure, path.absolute(), trial)
+    setting, rows = run_ranks(job, ranks, backend, trial.timeout_s, enter)[0]
+    rows = [
+        Row(size, Timing(*apart), Timing(*together), baseline_s) for size, apart, together, baseline_s in rows
+    ]
+    return Outcome(plan.demand, trial, setting, rows)
+
+
+def run_in_process(path: Path, trial: Trial) -> Outcome:
+    plan = read_plan(path)
+    _check_memory(plan, trial, torch.cuda.is_available())
+    return measure_in_process(plan, trial)
+
+
+def _measure(path: Path, trial: Trial, device: torch.device) -> tuple[str, list[Any]]:
+    outcome = measure_distributed(path, trial, device)
+    return outcome.setting, [dataclasses.astuple(row) for row in outcome.rows]
+
+
+def _check_memory(plan: Plan, trial: Trial, on_gpus: bool) -> None:
+    """A GPU that runs out raises an error, but a host that does has some process killed."""
+    size_bytes = max(trial.part_lengths(plan)) * plan.demand.parts * DTYPE_BYTES[trial.dtype]
+    most_bytes = _memory_bytes() // (plan.demand.ranks * (HOST_COPIES_FOR_GPUS if on_gpus else HOST_COPIES))
+    if size_bytes > most_bytes:
+        fits = format_size(1 << max(1, most_bytes).bit_length() - 1)
+        raise InputError(
+            f"{plan.demand.ranks} ranks at that size do not fit this host's memory: try --size {fits}"
+        )
+
+
+def _memory_bytes() -> int:
+    """The host's memory, or the container's limit if that is lower."""
+    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    try:
+        return min(physical, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    except (OSError, ValueError):
+        return physical

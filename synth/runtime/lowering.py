@@ -1,0 +1,223 @@
+"""One rank's part of a schedule as operations on buffers, in chunks, so that it holds for every size."""
+
+from collections import Counter
+from dataclasses import dataclass
+from enum import Enum, IntEnum, auto
+from itertools import groupby
+from typing import NamedTuple
+
+from synth.model.collective import NOBODY, Demand, Shape, Who
+from synth.model.errors import FaultyFileError
+from synth.model.schedule import Schedule, Transfer
+
+
+class Buffer(IntEnum):
+    INPUT = 0  # never written
+    OUTPUT = 1
+    SCRATCH = 2
+
+
+class Kind(Enum):
+    SEND = auto()  # places: source
+    RECEIVE = auto()  # target
+    COPY = auto()  # source, target
+    REDUCE = auto()  # held, received, target
+
+
+class Place(NamedTuple):
+    """In the input or output, the part numbered `index`. In scratch, chunk `origin` is in slot `index`."""
+
+    buffer: Buffer
+    index: int
+    origin: int = 0
+
+
+class Operation(NamedTuple):
+    """A message of a round, or a copy or reduction that comes before that round's messages."""
+
+    kind: Kind
+    round: int
+    chunks: range  # counted within a part
+    places: tuple[Place, ...]
+    needs: tuple[int, ...] = ()  # the messages that must be over first, by position in the list
+    peer: int = NOBODY
+
+
+@dataclass(frozen=True)
+class Lowered:
+    """A *part* is one shard if the collective is sharded, and otherwise the whole buffer."""
+
+    operations: tuple[Operation, ...]
+    part_chunks: int
+    scratch_chunks: int
+
+
+def lower(schedule: Schedule, rank: int) -> Lowered:
+    """Raises `FaultyFileError` if the rank would send a chunk that it lacks, or end without one."""
+    return _Lowering(schedule, rank).run()
+
+
+def reduces(demand: Demand) -> bool:
+    """Whether every rank contributes to every shard."""
+    return Shape.MERGE in demand.collective.phases
+
+
+def buffer_parts(demand: Demand, rank: int) -> tuple[int, int]:
+    """The number of parts in the rank's input and in its output. Zero if it has no such buffer."""
+    collective = demand.collective
+    givers = Who.EVERY if reduces(demand) else collective.owners
+    takers = {Shape.SPREAD: Who.EVERY, Shape.MERGE: collective.owners, Shape.PATH: collective.peers}
+    counts = [
+        (who is Who.EVERY or rank == demand.root) * (demand.parts if whole else 1)
+        for who, whole in zip((givers, takers[collective.phases[-1]]), demand.whole_buffers, strict=True)
+    ]
+    return counts[0], counts[1]
+
+
+class _Shard:
+    """The rank's copy of one shard. A chunk stays in the input until it changes, and then lives at home."""
+
+    def __init__(self, name: str, chunks: range, source: Place | None, home: Place | None) -> None:
+        self.name, self.chunks, self.source, self.home = name, chunks, source, home
+        self.moved: set[int] = set()
+        self.receives: dict[int, list[int]] = {}
+        self.sends: dict[int, list[int]] = {}
+
+    def before_reading(self, chunks: range) -> tuple[int, ...]:
+        return _listed(self.receives, chunks)
+
+    def before_writing(self, chunks: range) -> tuple[int, ...]:
+        """Sends from the input count too, since home is the input in a call in place."""
+        return _listed(self.receives, chunks) + _listed(self.sends, chunks)
+
+    def unmoved(self, chunks: range) -> list[range]:
+        """The runs of chunks that are still in the input."""
+        runs = [list(run) for moved, run in groupby(chunks, self.moved.__contains__) if not moved]
+        return [range(run[0], run[-1] + 1) for run in runs]
+
+
+def _listed(messages: dict[int, list[int]], chunks: range) -> tuple[int, ...]:
+    return tuple(sorted({message for chunk in chunks for message in messages.get(chunk, ())}))
+
+
+class _Lowering:
+    def __init__(self, schedule: Schedule, rank: int) -> None:
+        self.schedule, self.rank = schedule, rank
+        self.part_chunks = schedule.chunks // schedule.demand.parts
+        self.operations: list[Operation] = []
+        self.scratch_chunks = 0
+        self.transfers = [transfer for _, transfer in schedule.transfers_of(rank)]
+        self.shards = {key: self._shard(*key, ends_here=True) for key in self._results()}
+        self.results = list(self.shards.values())
+        self.touched: dict[tuple[int, int], range] = {}
+        for transfer in self.transfers:
+            key = transfer.owner, transfer.peer
+            if key not in self.shards:
+                self.shards[key] = self._shard(*key, ends_here=False)
+            run = self._locate(transfer)[1]
+            old = self.touched.get(key, run)
+            self.touched[key] = range(min(old.start, run.start), max(old.stop, run.stop))
+
+    def run(self) -> Lowered:
+        rounds = sorted({transfer.round for transfer in self.schedule.transfers})
+        position = {number: index for index, number in enumerate(rounds)}
+        for number, transfers in groupby(self.transfers, lambda transfer: transfer.round):
+            self._round(position[number], list(transfers))
+        for shard in self.results:
+            # Nothing waits for these copies, so they run while the first messages travel.
+            self._bring_home(shard, shard.chunks, 1, "ends without")
+        return Lowered(tuple(self.operations), self.part_chunks, self.scratch_chunks)
+
+    def _results(self) -> list[tuple[int, int]]:
+        """The shards that the rank must end with, its own included."""
+        demand = self.schedule.demand
+        last, owners = demand.collective.phases[-1], demand.members(demand.collective.owners)
+        if not buffer_parts(demand, self.rank)[1]:
+            return []
+        peer = self.rank if last is Shape.PATH else NOBODY
+        return [(owner, peer) for owner in ([self.rank] if last is Shape.MERGE else owners)]
+
+    def _shard(self, owner: int, peer: int, ends_here: bool) -> _Shard:
+        (source, first), (result, _) = (
+            divmod(offset, self.part_chunks) for offset in self.schedule.offsets(owner, peer)
+        )
+        starts_here = owner == self.rank or reduces(self.schedule.demand)
+        return _Shard(
+            f"the shard of rank {owner}" + f" for rank {peer}" * (peer != NOBODY),
+            range(first, first + self.schedule.shares[owner]),
+            Place(Buffer.INPUT, source) if starts_here else None,
+            Place(Buffer.OUTPUT, result) if ends_here else None,
+        )
+
+    def _locate(self, transfer: Transfer) -> tuple[_Shard, range]:
+        shard = self.shards[transfer.owner, transfer.peer]
+        return shard, shard.chunks[transfer.first : transfer.first + transfer.chunks]
+
+    def _scratch(self, chunks: range) -> Place:
+        self.scratch_chunks += len(chunks)
+        return Place(Buffer.SCRATCH, self.scratch_chunks - len(chunks), chunks.start)
+
+    def _home(self, transfer: Transfer) -> Place:
+        shard = self._locate(transfer)[0]
+        if shard.home is None:
+            shard.home = self._scratch(self.touched[transfer.owner, transfer.peer])
+        return shard.home
+
+    def _round(self, number: int, transfers: list[Transfer]) -> None:
+        """A receive lands at home only if it overwrites chunks that nothing else in the round touches."""
+        located = [self._locate(transfer) for transfer in transfers]
+        uses = Counter((shard, chunk) for shard, chunks in located for chunk in chunks)
+        staged = []
+        for transfer, (shard, chunks) in zip(transfers, located, strict=True):
+            if transfer.src == self.rank:
+                source = self._held(shard, chunks, number, "sends, but lacks,")
+                needs = shard.before_reading(chunks)
+                self._message(
+                    Operation(Kind.SEND, number, chunks, (source,), needs, transfer.dst), shard.sends
+                )
+            elif transfer.reduce or any(uses[shard, chunk] > 1 for chunk in chunks):
+                landing = self._scratch(chunks)
+                staged.append((transfer, len(self.operations)))
+                self.operations.append(Operation(Kind.RECEIVE, number, chunks, (landing,), (), transfer.src))
+            else:
+                places, needs = (self._home(transfer),), shard.before_writing(chunks)
+                self._message(
+                    Operation(Kind.RECEIVE, number, chunks, places, needs, transfer.src), shard.receives
+                )
+                shard.moved.update(chunks)
+        for transfer, message in staged:
+            self._absorb(transfer, message, number + 1)
+
+    def _message(self, operation: Operation, register: dict[int, list[int]]) -> None:
+        for chunk in operation.chunks:
+            register.setdefault(chunk, []).append(len(self.operations))
+        self.operations.append(operation)
+
+    def _absorb(self, transfer: Transfer, message: int, number: int) -> None:
+        """Reduce or copy a message from where it landed into the shard's home."""
+        shard, chunks = self._locate(transfer)
+        places = (*self.operations[message].places, self._home(transfer))
+        if transfer.reduce:
+            places = (self._held(shard, chunks, number, "reduces into, but lacks,"), *places)
+        kind = Kind.REDUCE if transfer.reduce else Kind.COPY
+        self.operations.append(
+            Operation(kind, number, chunks, places, (message, *shard.before_writing(chunks)))
+        )
+        shard.moved.update(chunks)
+
+    def _held(self, shard: _Shard, chunks: range, number: int, fault: str) -> Place:
+        """One place that holds all the chunks."""
+        if shard.source is not None and shard.moved.isdisjoint(chunks):
+            return shard.source
+        self._bring_home(shard, chunks, number, fault)
+        assert shard.home is not None
+        return shard.home
+
+    def _bring_home(self, shard: _Shard, chunks: range, number: int, fault: str) -> None:
+        """These copies wait for nothing: no message has used home yet, and in place they are skipped."""
+        for run in shard.unmoved(chunks):
+            if shard.source is None or shard.home is None:
+                chunk = run.start - shard.chunks.start
+                raise FaultyFileError(f"rank {self.rank} {fault} chunk {chunk} of {shard.name}")
+            self.operations.append(Operation(Kind.COPY, number, run, (shard.source, shard.home)))
+            shard.moved.update(run)

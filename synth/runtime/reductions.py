@@ -1,0 +1,68 @@
+"""The reduction operators."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+from torch.distributed import ReduceOp
+
+from synth.model.errors import InputError, unknown
+
+OpLike = ReduceOp | ReduceOp.RedOpType | str
+
+
+@dataclass(frozen=True)
+class Reduction:
+    name: str
+    combine: Callable[..., torch.Tensor]
+    torch_op: ReduceOp.RedOpType
+
+    def divides_first(self, dtype: torch.dtype) -> bool:
+        """A sum of float16 overflows at 65,504, where the average still fits."""
+        return self.name == "avg" and dtype == torch.float16
+
+    def divides_last(self, dtype: torch.dtype) -> bool:
+        return self.name == "avg" and dtype != torch.float16
+
+
+REDUCTIONS = {
+    reduction.name: reduction
+    for reduction in (
+        Reduction("sum", torch.add, ReduceOp.SUM),
+        Reduction("avg", torch.add, ReduceOp.AVG),
+        Reduction("min", torch.minimum, ReduceOp.MIN),
+        Reduction("max", torch.maximum, ReduceOp.MAX),
+        Reduction("product", torch.mul, ReduceOp.PRODUCT),
+    )
+}
+
+
+def reduction_for(op: OpLike, dtype: torch.dtype) -> Reduction:
+    if isinstance(op, ReduceOp):
+        op = op.op
+    name = (op.name if isinstance(op, ReduceOp.RedOpType) else str(op)).lower()
+    if name not in REDUCTIONS:
+        raise unknown("reduction", name, REDUCTIONS)
+    if not _is_defined(name, dtype):
+        raise InputError(f"{name} is not defined for {dtype}")
+    return REDUCTIONS[name]
+
+
+def divide(tensor: torch.Tensor, ranks: int) -> None:
+    """In place. Whole numbers round towards zero, as in NCCL."""
+    whole = not (tensor.is_floating_point() or tensor.is_complex())
+    tensor.div_(ranks, rounding_mode="trunc" if whole else None)
+
+
+@cache
+def _is_defined(name: str, dtype: torch.dtype) -> bool:
+    """Try it on one element, so that a missing kernel shows before the first message and not after."""
+    try:
+        probe = torch.zeros(1, dtype=dtype, device="cpu")
+        REDUCTIONS[name].combine(probe, probe, out=probe)
+        if name == "avg":
+            divide(probe, 2)
+    except RuntimeError:
+        return False
+    return True

@@ -1,0 +1,81 @@
+"""Test data, and the results that a plan must give on it, worked out without any plan."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+
+from synth.model.collective import Demand
+from synth.runtime.lowering import buffer_parts, reduces
+from synth.runtime.reductions import REDUCTIONS, divide
+
+_EXACT_UP_TO = {torch.float16: 2048, torch.bfloat16: 256, torch.int8: 127, torch.uint8: 255}
+
+
+def sample(demand: Demand, rank: int, part_elements: int, dtype: torch.dtype, op: str) -> torch.Tensor:
+    """The rank's input: seeded whole numbers whose reduction is exact in any order."""
+    elements = buffer_parts(demand, rank)[0] * part_elements
+    draw = functools.partial(
+        torch.randint, size=(elements,), dtype=torch.int32, generator=torch.Generator().manual_seed(rank)
+    )
+    limit = _EXACT_UP_TO.get(dtype, 2**24)
+    if reduces(demand) and op == "product":
+        return (2 * draw(2) - 1).to(dtype)
+    if reduces(demand) and op in ("sum", "avg"):
+        limit = max(1, limit // demand.ranks)
+    return draw(limit + 1).to(dtype)
+
+
+def count_wrong(output: torch.Tensor, expected: torch.Tensor, op: str, ranks: int) -> int:
+    """Only a float16 average may round differently, because its terms are divided before they are added."""
+    if op == "avg" and output.dtype == torch.float16:
+        return int((~torch.isclose(output, expected, rtol=ranks**0.5 * 2**-10, atol=0)).sum())
+    return int((output != expected).sum())
+
+
+def torch_collective(
+    demand: Demand, output: torch.Tensor, input: torch.Tensor, op: str
+) -> Callable[[], object]:
+    """A call of torch's own collective on the default group. Only its first run gives the right output."""
+    name, root, ranks = demand.collective.name, demand.root, demand.ranks
+    at_root = dist.get_rank() == root
+    torch_op = REDUCTIONS["sum" if op == "avg" else op].torch_op
+    if not demand.collective.sharded and len(input):  # torch has these in place only
+        output = output.copy_(input) if len(output) else input.clone()
+    # torch 2.13 renamed these two.
+    all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+    reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+    collective = {
+        "allgather": lambda: all_gather(output, input),
+        "reducescatter": lambda: reduce_scatter(output, input, torch_op),
+        "allreduce": lambda: dist.all_reduce(output, torch_op),
+        "alltoall": lambda: dist.all_to_all_single(output, input),
+        "broadcast": lambda: dist.broadcast(output, root),
+        "reduce": lambda: dist.reduce(output, root, torch_op),
+        "gather": lambda: dist.gather(input, list(output.chunk(ranks)) if at_root else None, root),
+        "scatter": lambda: dist.scatter(output, list(input.chunk(ranks)) if at_root else None, root),
+    }[name]
+
+    def call() -> None:
+        collective()
+        if reduces(demand) and op == "avg":  # not every backend averages every dtype
+            divide(output, ranks)
+
+    return call
+
+
+def by_definition(demand: Demand, inputs: list[torch.Tensor], op: str) -> list[torch.Tensor]:
+    """Every rank's output from every rank's input, by tensor arithmetic in one process."""
+    ranks = demand.ranks
+    if reduces(demand):
+        whole = functools.reduce(REDUCTIONS[op].combine, inputs)
+        if op == "avg":
+            divide(whole, ranks)
+    elif demand.collective.name == "alltoall":
+        whole = torch.stack(inputs).view(ranks, ranks, -1).transpose(0, 1).flatten()
+    else:
+        whole = torch.cat(inputs)
+    scattered = demand.collective.name == "alltoall" or not demand.whole_buffers[1]
+    results = whole.chunk(ranks) if scattered else [whole] * ranks
+    return [result if buffer_parts(demand, rank)[1] else whole[:0] for rank, result in enumerate(results)]

@@ -1,0 +1,75 @@
+"""What the script beside a plan does when torchrun starts it."""
+
+import argparse
+import json
+import os
+import sys
+from pathlib import Path
+
+from synth.model.errors import InputError, SynthError
+from synth.model.units import parse_size
+from synth.runtime.trial import BACKENDS, DTYPE_BYTES, OPS, Outcome, Trial, require_torch
+
+_FROM_TORCHRUN = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+
+
+def main(plan: Path) -> int:
+    """Returns the exit status. Rank 0 prints the result, and every rank that fails says why."""
+    options = _parser(plan).parse_args()
+    try:
+        outcome = _run(options)
+    except SynthError as error:
+        sys.stderr.write(f"error: {error}\n")  # in one piece, since the ranks share the stream
+        return error.exit_status
+    if int(os.environ["RANK"]) == 0:
+        print(json.dumps(outcome.document()) if options.json else outcome.table())
+    return 0 if outcome.ok else 1
+
+
+def _parser(plan: Path) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description="Check a plan against torch's own collective, and time it.")
+    add = parser.add_argument
+    add("--plan", type=Path, default=plan, help="the plan to run (default: the one beside this script)")
+    add("--size", action="append", default=[], help="size of the whole buffer, like 64MiB; may be repeated")
+    add("--dtype", choices=list(DTYPE_BYTES), default=Trial.dtype)
+    add("--op", choices=OPS, default=Trial.op)
+    add("--iters", type=int, default=Trial.iterations, help="timed calls per size")
+    add("--warmup", type=int, default=Trial.warmup, help="untimed calls before those")
+    add("--slices", type=int, help="depth of pipelining (default: chosen by size)")
+    add("--baseline", action="store_true", help="also time torch's own collective")
+    add("--timeout", type=int, default=Trial.timeout_s, help="seconds to wait for a peer")
+    add("--backend", choices=BACKENDS, default="auto", help="auto: nccl if every rank has a GPU")
+    add("--json", action="store_true", help="print one JSON object")
+    return parser
+
+
+def _run(options: argparse.Namespace) -> Outcome:
+    sizes = tuple(map(parse_size, options.size))
+    trial = Trial(
+        sizes,
+        options.dtype,
+        options.op,
+        options.iters,
+        options.warmup,
+        options.slices,
+        options.baseline,
+        options.timeout,
+    )
+    if not all(os.environ.get(name, "").isdecimal() for name in _FROM_TORCHRUN):
+        raise InputError(
+            f"start one process per rank of the plan: torchrun --nproc-per-node RANKS {sys.argv[0]}"
+        )
+    require_torch()
+    import torch.distributed as dist
+
+    from synth.runtime.measure import measure_distributed
+    from synth.runtime.membership import choose_backend, join_group, loopback_environment
+
+    _, ranks, local_rank, local_ranks = (int(os.environ[name]) for name in _FROM_TORCHRUN)
+    if local_ranks == ranks:
+        os.environ.update(loopback_environment() | os.environ)
+    device = join_group(choose_backend(options.backend, local_ranks), local_rank, trial.timeout_s)
+    try:
+        return measure_distributed(options.plan, trial, device)
+    finally:
+        dist.destroy_process_group()

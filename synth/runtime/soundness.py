@@ -1,0 +1,56 @@
+"""Faults in a schedule that would make two ranks disagree on a message, or reach outside a buffer.
+
+The checksum catches damage, and `synth verify` proves a plan right. This guards a rank against a plan
+that some other program wrote.
+"""
+
+import numpy as np
+
+from synth.model.errors import FaultyFileError
+from synth.model.schedule import Schedule, Symmetry
+from synth.runtime.lowering import reduces
+
+
+def check_schedule(schedule: Schedule) -> None:
+    _check_symmetry(schedule.symmetry)
+    _check_shares(schedule)
+    demand = schedule.demand
+    owners, peers = (set(demand.members(who)) for who in (demand.collective.owners, demand.collective.peers))
+    previous = 0
+    for position, transfer in enumerate(schedule.transfers, start=1):
+        if transfer.round < previous:
+            raise FaultyFileError(f"transfer {position} goes back to an earlier round")
+        if transfer.src == transfer.dst:
+            raise FaultyFileError(f"transfer {position} goes from a rank to itself")
+        if transfer.owner not in owners or transfer.peer not in peers:
+            raise FaultyFileError(f"transfer {position} names a shard that {demand.collective.name} lacks")
+        if transfer.first + transfer.chunks > schedule.shares[transfer.owner]:
+            raise FaultyFileError(f"transfer {position} runs past the end of its shard")
+        if transfer.reduce and not reduces(demand):
+            raise FaultyFileError(f"transfer {position} reduces, which {demand.collective.name} never does")
+        previous = transfer.round
+
+
+def _check_symmetry(symmetry: Symmetry) -> None:
+    """The elements must form a group in which only the identity fixes a rank."""
+    table = symmetry.table
+    elements = {row.tobytes() for row in table}
+    closed = all(
+        row.tobytes() in elements for generator in symmetry.generators for row in np.array(generator)[table]
+    )
+    if not closed or not np.diff(np.sort(table, axis=0), axis=0).all():
+        raise FaultyFileError("the symmetry is not a group that moves every rank")
+
+
+def _check_shares(schedule: Schedule) -> None:
+    demand, shares = schedule.demand, np.array(schedule.shares)
+    owned = shares[demand.members(demand.collective.owners)]
+    if demand.collective.sharded:
+        covered = (owned == shares.max()).all()
+    else:
+        covered = owned.sum() == shares.sum()
+    if not covered or not shares.any():
+        raise FaultyFileError("the shares do not cover the buffer")
+    moves_root = demand.root is not None and len(schedule.symmetry) > 1
+    if moves_root or (shares[schedule.symmetry.table] != shares).any():
+        raise FaultyFileError("the symmetry does not map the shards onto each other")

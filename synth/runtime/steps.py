@@ -1,0 +1,107 @@
+"""A lowered schedule cut to one tensor length, and pipelined.
+
+Each part of the buffer is cut into *slices*, and every slice runs the whole schedule, one step behind
+the slice before it. A step is one group of sends and receives. Both ends of a message give it the same
+step and the same order, and it needs only earlier steps, so blocking groups cannot deadlock.
+"""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from synth.model.schedule import Schedule
+from synth.runtime.lowering import Buffer, Kind, Lowered, Place
+
+ALIGNMENT_BYTES = 16  # the widest load of a GPU thread
+MIN_MESSAGE_BYTES = 4096
+MAX_SLICES = 1024
+STEP_COST_S, MESSAGE_COST_S = 100e-6, 50e-6  # the host's time to issue a group, and each entry of it
+
+
+class Span(NamedTuple):
+    """Elements of a buffer."""
+
+    buffer: Buffer
+    start: int
+    stop: int
+
+
+class Task(NamedTuple):
+    """An operation on one slice. `needs` holds the numbers of messages."""
+
+    kind: Kind
+    number: int
+    spans: tuple[Span, ...]
+    needs: tuple[int, ...]
+    peer: int
+
+
+@dataclass
+class Step:
+    """Local work, then one group of messages."""
+
+    local: list[Task] = field(default_factory=list)
+    receives: list[Task] = field(default_factory=list)
+    sends: list[Task] = field(default_factory=list)
+
+    def add(self, task: Task) -> None:
+        {Kind.RECEIVE: self.receives, Kind.SEND: self.sends}.get(task.kind, self.local).append(task)
+
+
+@dataclass(frozen=True)
+class Program:
+    steps: dict[int, Step]  # in order, by a number that all ranks share
+    scratch_elements: int
+
+
+def count_slices(schedule: Schedule, size_bytes: int, bytes_per_s: float) -> int:
+    """Balance the time to fill the pipeline, which falls with more slices, against the cost of messages."""
+    transfers = schedule.transfers
+    if not transfers or not bytes_per_s:
+        return 1
+    fill_s = (len({transfer.round for transfer in transfers}) - 1) * size_bytes / bytes_per_s
+    messages = 2 * len(transfers) * len(schedule.symmetry) / schedule.demand.ranks
+    best = math.sqrt(fill_s / (STEP_COST_S + MESSAGE_COST_S * messages))
+    longest_bytes = max(transfer.chunks for transfer in transfers) * size_bytes // schedule.chunks
+    return max(1, int(min(best, longest_bytes // MIN_MESSAGE_BYTES, MAX_SLICES)))
+
+
+def pipeline(lowered: Lowered, part_elements: int, element_bytes: int, slices: int) -> Program:
+    """Chunks that come out empty are dropped, at both ends alike."""
+    cuts = _Cuts(lowered, part_elements, element_bytes, slices)
+    steps: dict[int, Step] = defaultdict(Step)
+    for piece in range(slices):
+        base = piece * len(lowered.operations)
+        for index, operation in enumerate(lowered.operations):
+            spans = tuple(cuts.span(place, piece, operation.chunks) for place in operation.places)
+            if spans[0].start < spans[0].stop:
+                needs = tuple(base + need for need in operation.needs)
+                task = Task(operation.kind, base + index, spans, needs, operation.peer)
+                steps[piece + operation.round].add(task)
+    return Program(dict(sorted(steps.items())), slices * lowered.scratch_chunks * cuts.slot_elements)
+
+
+class _Cuts:
+    """Where each chunk of each slice lies. Cuts are aligned, so chunks differ by one grain at most."""
+
+    def __init__(self, lowered: Lowered, part_elements: int, element_bytes: int, slices: int) -> None:
+        self.lowered, self.part_elements = lowered, part_elements
+        self.grain = max(1, ALIGNMENT_BYTES // element_bytes)
+        self.grains = -(-part_elements // self.grain)
+        self.count = slices * lowered.part_chunks
+        self.slot_elements = -(-self.grains // self.count) * self.grain
+
+    def _start(self, piece: int, chunk: int) -> int:
+        grains = self.grains * (piece * self.lowered.part_chunks + chunk) // self.count
+        return min(self.part_elements, grains * self.grain)
+
+    def span(self, place: Place, piece: int, chunks: range) -> Span:
+        if place.buffer is Buffer.SCRATCH:
+            slot = piece * self.lowered.scratch_chunks + place.index
+            shift = slot * self.slot_elements - self._start(piece, place.origin)
+        else:
+            shift = place.index * self.part_elements
+        return Span(
+            place.buffer, shift + self._start(piece, chunks.start), shift + self._start(piece, chunks.stop)
+        )

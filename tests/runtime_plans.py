@@ -1,0 +1,84 @@
+"""Plans for the executor's tests."""
+
+import random
+
+import numpy as np
+
+from synth.model.certificate import Certificate
+from synth.model.collective import NOBODY, Demand, Shape
+from synth.model.plan import Plan, SizedSchedule
+from synth.model.routes import Routing
+from synth.model.schedule import Schedule, Symmetry, Transfer
+from synth.model.topology_document import topology_from_document
+
+
+def plan_of(*schedules, limits=(2**40,)):
+    """Wraps schedules, each serving sizes up to its limit, on a star. The certificate proves nothing."""
+    demand = schedules[0].demand
+    gpus = [f"g{rank}" for rank in range(demand.ranks)]
+    links = [{"from": gpu, "to": "hub", "bandwidth": "1GB/s"} for gpu in gpus]
+    topology = topology_from_document({"gpus": gpus, "switches": ["hub"], "links": links})
+    certificate = Certificate(topology, demand, Routing.ONE_NIC, np.zeros(len(topology.capacity)), 1e9)
+    lows = [0, *(limit + 1 for limit in limits)]
+    return Plan(
+        certificate,
+        tuple(
+            SizedSchedule(s, max(1, low), low, high)
+            for s, low, high in zip(schedules, lows, limits, strict=False)
+        ),
+    )
+
+
+def schedule_of(collective, ranks, shares, transfers, root=None):
+    transfers = sorted((Transfer(*transfer) for transfer in transfers), key=lambda transfer: transfer.round)
+    return Schedule(Demand.named(collective, ranks, root), tuple(shares), Symmetry(ranks), tuple(transfers))
+
+
+def tangled_plan(collective, ranks, seed):
+    """Each phase cuts each shard anew and sends every piece along a random tree: right, but never sensible."""
+    rng = random.Random(seed)
+    demand = Demand.named(collective, ranks)
+    if demand.collective.rooted:
+        demand = Demand.named(collective, ranks, rng.randrange(ranks))
+    owners = demand.members(demand.collective.owners)
+    shares = [5 * (rank in owners) for rank in range(ranks)]
+    if demand.collective.free_shares:
+        shares = [3, *(rng.randrange(5) for _ in range(ranks - 1))]
+    transfers = []
+    for owner, peer in demand.shards():
+        for phase, shape in enumerate(demand.collective.phases):
+            cuts = sorted({0, shares[owner], rng.randint(0, shares[owner]), rng.randint(0, shares[owner])})
+            for first, stop in zip(cuts, cuts[1:], strict=False):
+                for number, src, dst in _hops(shape, owner, peer, ranks, rng):
+                    transfers.append(
+                        (
+                            phase * ranks + number,
+                            src,
+                            dst,
+                            owner,
+                            peer,
+                            first,
+                            stop - first,
+                            shape is Shape.MERGE,
+                        )
+                    )
+    rng.shuffle(transfers)
+    return plan_of(schedule_of(collective, ranks, shares, transfers, demand.root))
+
+
+def _hops(shape, owner, peer, ranks, rng):
+    others = [rank for rank in range(ranks) if rank not in (owner, peer)]
+    rng.shuffle(others)
+    if peer != NOBODY:
+        path = [owner, *others[: rng.randrange(3)], peer]
+        return [(number, *pair) for number, pair in enumerate(zip(path, path[1:], strict=False))]
+    depth, edges = {owner: 0}, []
+    for child in others:
+        parent = rng.choice(list(depth))
+        depth[child] = depth[parent] + 1
+        edges.append(
+            (depth[parent], parent, child)
+            if shape is Shape.SPREAD
+            else (ranks - 1 - depth[child], child, parent)
+        )
+    return edges
