@@ -44,6 +44,7 @@ class Vertex:
     device: int | None = None  # a GPU's number in its host, which decides among equally near NICs
     multicast: bool = False
     reduce: bool = False
+    port_bytes_per_s: float | None = None  # of a NIC that is still to be cabled to other hosts
 
 
 @dataclass(frozen=True, slots=True)

@@ -36,12 +36,15 @@ def _add_gpu(builder: TopologyBuilder, entry: object) -> None:
 
 def _add_switch(builder: TopologyBuilder, entry: object) -> None:
     entry = entry if isinstance(entry, dict) else {"name": entry}
-    switch = fields.mapping(entry, ("name",), ("kind", "multicast", "reduce"))
+    switch = fields.mapping(entry, ("name",), ("kind", "multicast", "reduce", "port"))
     kind = fields.choice(switch.get("kind", "switch"), "kind", VertexKind)
     if kind is VertexKind.GPU:
         raise InputError("list GPUs under 'gpus'")
     multicast, reduce = (fields.flag(switch.get(key, False), key) for key in ("multicast", "reduce"))
-    builder.add(Vertex(fields.text(switch["name"], "name"), kind, None, multicast, reduce))
+    if "port" in switch and kind is not VertexKind.NIC:
+        raise InputError("only a NIC has a 'port': add 'kind: nic'")
+    port = parse_rate(switch["port"]) if "port" in switch else None
+    builder.add(Vertex(fields.text(switch["name"], "name"), kind, None, multicast, reduce, port))
 
 
 def _add_link(builder: TopologyBuilder, entry: object) -> None:
@@ -102,6 +105,8 @@ def _vertex_entry(vertex: Vertex) -> str | dict[str, Any]:
         extra["kind"] = vertex.kind.value
     if vertex.device is not None:
         extra["device"] = vertex.device
+    if vertex.port_bytes_per_s is not None:
+        extra["port"] = format_rate(vertex.port_bytes_per_s)
     return {"name": vertex.name} | extra if extra else vertex.name
 
 

@@ -1,0 +1,160 @@
+"""Changes to a finished machine: fewer GPUs, failed parts, slow links, effective rates."""
+
+import math
+import re
+from collections.abc import Sequence
+from fnmatch import translate
+
+from synth.model import fields
+from synth.model.errors import InputError, quote, unknown
+from synth.model.topology import LinkKind, Topology, VertexKind
+from synth.model.units import MAX_BYTES_PER_S, MIN_BYTES_PER_S
+from synth.topologies.edits import components, edited, noting
+from synth.topologies.hardware import NIC_EFFICIENCY, PCIE
+from synth.topologies.notes import listing
+from synth.topologies.options import Options, finite_rate, positive
+
+MAX_CHANGES = 4096
+
+_EFFICIENCY = {
+    LinkKind.FABRIC: 0.8,
+    LinkKind.PLAIN: 0.8,
+    LinkKind.HOST: PCIE[4].effective / PCIE[4].nominal,
+    LinkKind.NETWORK: NIC_EFFICIENCY,
+}
+
+
+def apply_changes(topology: Topology, options: Options) -> Topology:
+    """All names and ranks are those of the machine before any of the changes."""
+    if not (options.fail or options.slow or options.gpus):
+        return topology
+    if len(options.fail or ()) + len(options.slow or ()) > MAX_CHANGES:
+        raise InputError(f"there are more than {MAX_CHANGES:,} failed and slow links, which is the limit")
+    names = _Names(topology)
+    rates: dict[int, float] = {}
+    for text in options.slow or ():
+        with fields.inside(f"--slow {quote(text)}"):
+            _slow(names, text, rates)
+    dead: set[int] = set()
+    for text in options.fail or ():
+        with fields.inside(f"--fail {quote(text)}"):
+            if devices := names.matching(text):
+                dead |= devices
+            else:
+                rates |= dict.fromkeys(names.links(text), 0.0)
+    with fields.inside("--gpus"):
+        ranks = names.ranks(options.gpus) if options.gpus else range(topology.gpus)
+    if options.gpus and len(ranks) == 1:
+        raise InputError("--gpus lists the ranks to keep, not how many: write it like 0-3 or 0,1,2")
+    return _keep(topology, ranks, dead, rates)
+
+
+def keep_node_gpus(host: Topology, items: Sequence[str] | None) -> Topology:
+    with fields.inside("--node-gpus"):
+        return _keep(host, _Names(host).ranks(items), set(), {}) if items else host
+
+
+def derate(topology: Topology) -> Topology:
+    """Effective rates for a machine of unknown hardware, from the kind of each link."""
+    factors = [_EFFICIENCY[link.kind] for link in topology.links]
+    factors += [factors[shared.links[0]] for shared in topology.shared]
+    rates = {k: _bounded(rate * factors[k]) for k, rate in enumerate(topology.capacity.tolist())}
+    kinds = [kind for kind in LinkKind if any(link.kind is kind for link in topology.links)]
+    parts = ", ".join(f"{kind} links {_EFFICIENCY[kind]:.0%}" for kind in kinds)
+    return noting(
+        edited(topology, rates=rates).build(), f"Of the stated rates, {parts} is delivered (--effective)."
+    )
+
+
+def _bounded(bytes_per_s: float) -> float:
+    return bytes_per_s if math.isinf(bytes_per_s) else min(max(bytes_per_s, MIN_BYTES_PER_S), MAX_BYTES_PER_S)
+
+
+def _keep(topology: Topology, ranks: Sequence[int], dead: set[int], rates: dict[int, float]) -> Topology:
+    """Leave out other GPUs, dead devices, and what is left of hosts that lost every GPU."""
+    ranks = [rank for rank in ranks if rank not in dead]
+    inside = [(link.src, link.dst) for link in topology.links if link.kind is not LinkKind.NETWORK]
+    host = components(len(topology.vertices), inside)
+    emptied = set(host[: topology.gpus]) - {host[rank] for rank in ranks}
+    cabled = {link.src for link in topology.links if link.kind is LinkKind.NETWORK}
+    others = [
+        k
+        for k, vertex in enumerate(topology.vertices)
+        if k >= topology.gpus and k not in dead
+        if host[k] not in emptied or (k in cabled and vertex.kind is VertexKind.SWITCH)
+    ]
+    return edited(topology, {k: topology.vertices[k] for k in [*ranks, *others]}, rates).build()
+
+
+def _slow(names: "_Names", text: str, rates: dict[int, float]) -> None:
+    place, equals, amount = (part.strip() for part in text.rpartition("="))
+    if not equals:
+        raise InputError("write it like A:B=0.1, for a tenth of the rate")
+    is_rate = bool(re.search(r"(/\s*s|ps)", amount.lower()))
+    factor = (
+        1.0 if is_rate else positive(amount.removesuffix("%"), "the factor") / (100 if "%" in amount else 1)
+    )
+    if factor > 1:
+        raise InputError("the factor is the part of the rate that is left, so at most 1")
+    links = [link for link in names.links(place) if is_rate or math.isfinite(names.topology.capacity[link])]
+    if not links:
+        raise InputError("the link is unlimited: give it a rate, like A:B=10GB/s")
+    for link in links:
+        old = rates.get(link, names.topology.links[link].bytes_per_s)
+        rates[link] = finite_rate(amount) if is_rate else _bounded(old * factor)
+
+
+class _Names:
+    """Finds vertices by name, by rank, or by a pattern in which `*` stands for anything."""
+
+    def __init__(self, topology: Topology) -> None:
+        self.topology = topology
+        self.index = {vertex.name: k for k, vertex in enumerate(topology.vertices)}
+        self.touching: list[list[tuple[int, int]]] = [[] for _ in topology.vertices]
+        for k, link in enumerate(topology.links):
+            self.touching[link.src].append((k, link.dst))
+            self.touching[link.dst].append((k, link.src))
+
+    def matching(self, text: str) -> set[int]:
+        text = text.strip()
+        if text in self.index:
+            return {self.index[text]}
+        if re.fullmatch(r"[0-9]{1,9}", text):
+            return {int(text)} if int(text) < self.topology.gpus else set()
+        pattern = re.compile(translate(re.sub(r"[\[?]", r"[\g<0>]", text)), re.IGNORECASE)
+        return {k for name, k in self.index.items() if pattern.match(name)}
+
+    def _require(self, text: str) -> set[int]:
+        if found := self.matching(text):
+            return found
+        raise unknown("GPU, NIC or switch", text.strip(), self.index)
+
+    def links(self, text: str) -> list[int]:
+        """Both directions of `A:B`, or every link of `A`. A name may hold colons itself."""
+        if ":" not in text or self.matching(text):
+            return sorted({link for vertex in self._require(text) for link, _ in self.touching[vertex]})
+        splits = [(text[:k], text[k + 1 :]) for k, letter in enumerate(text[:500]) if letter == ":"][:16]
+        a, b = next((pair for pair in splits if all(map(self.matching, pair))), text.split(":", 1))
+        near, far = self._require(a), self._require(b)
+        links = {link for vertex in near for link, other in self.touching[vertex] if other in far}
+        if not links:
+            others = sorted({other for vertex in near for _, other in self.touching[vertex]})
+            linked = listing(self.topology.vertices[k].name for k in others) or "nothing"
+            raise InputError(f"no link joins them: {a.strip()} is linked to {linked}")
+        return sorted(links)
+
+    def ranks(self, items: Sequence[str]) -> list[int]:
+        count = self.topology.gpus
+        ranks: list[int] = []
+        for item in items:
+            if span := re.fullmatch(r"([0-9]{1,9})(?:\s*(?:-|\.\.)\s*([0-9]{1,9}))?", item):
+                first, last = int(span[1]), int(span[2] or span[1])
+                if not first <= last < count:
+                    raise InputError(f"{quote(item)} must lie within the ranks 0-{count - 1}, lowest first")
+                found = list(range(first, last + 1))
+            elif not (found := sorted(k for k in self._require(item) if k < count)):
+                raise InputError(f"{quote(item)} is not a GPU")
+            if repeated := set(found) & set(ranks):
+                raise InputError(f"rank {min(repeated)} is listed twice")
+            ranks += found
+        return ranks

@@ -1,0 +1,139 @@
+"""Copies of hosts, joined by a fabric."""
+
+import os
+import re
+from dataclasses import replace
+from pathlib import Path
+
+from synth.model import fields
+from synth.model.errors import InputError, NoScheduleError, unknown
+from synth.model.files import read_text
+from synth.model.topology import MAX_GPUS, LinkKind, Topology, TopologyBuilder, Vertex, VertexKind
+from synth.topologies.edits import copy_into
+from synth.topologies.fabrics import FABRICS, LAYOUT_OPTIONS, Network, Port
+from synth.topologies.hardware import NETWORK_HOP_LATENCY_S, NIC_EFFICIENCY
+from synth.topologies.nics import ports
+from synth.topologies.options import Options
+from synth.topologies.read_slurm import SlurmLayout, read_slurm
+from synth.topologies.slurm_fabric import cable_slurm, choose_hosts, groups_of
+
+MAX_FILE_BYTES = 16 * 2**20
+
+_ALIASES = {"rail": "rails", "rail-spine": "rails-spine", "one-switch": "switch", "fat-tree": "clos"}
+
+
+def fabric_name(text: str) -> str | None:
+    """The built-in fabric that the text names, if any."""
+    name = re.sub(r"[_\s+]", "-", text.lower())
+    return name if name in FABRICS else _ALIASES.get(name)
+
+
+def build_cluster(hosts: list[Topology], options: Options) -> Topology:
+    """Join the hosts. A single host stands for as many copies as the options ask for."""
+    fabric = fabric_name(options.fabric or "rails")
+    if fabric is None:
+        return _slurm_cluster(hosts, options)
+    unused = [name for name in (*LAYOUT_OPTIONS, "hosts") if name not in FABRICS[fabric].options]
+    options.refuse(unused, f"the fabric '{fabric}': choose another with --fabric")
+    hosts = _copies(hosts, options.nodes or len(hosts))
+    if len(hosts) == 1:
+        return hosts[0]
+    names = [f"n{k}" for k in range(len(hosts))]
+    size = options.nvlink_domain
+    network = _place(hosts, names, [f"rack{k // size}" for k in range(len(hosts))] if size else None, options)
+    network.builder.assumptions.append(f"{FABRICS[fabric].description} (--fabric).")
+    if network.hosts:
+        FABRICS[fabric].cable(network)
+    return network.builder.build()
+
+
+def _slurm_cluster(hosts: list[Topology], options: Options) -> Topology:
+    layout = _read_layout(options.fabric or "")
+    options.refuse(LAYOUT_OPTIONS[1:], "a Slurm topology")
+    names = choose_hosts(layout, options)
+    domains = None
+    if options.nvlink_domain:
+        if layout.plugin == "block":
+            domains = [groups[0] for groups in groups_of(layout, names)]
+        else:
+            position = {host: k for k, host in enumerate(layout.hosts)}
+            domains = [f"rack{position[name] // options.nvlink_domain}" for name in names]
+    network = _place(_copies(hosts, len(names)), names, domains, options)
+    if network.hosts:
+        cable_slurm(network, layout, names)
+    return network.builder.build()
+
+
+def _read_layout(fabric: str) -> SlurmLayout:
+    if not os.path.exists(fabric):  # noqa: PTH110 - Path.exists raises on names that are too long
+        raise unknown("fabric or file", fabric, FABRICS)
+    text = read_text(Path(fabric), MAX_FILE_BYTES)
+    with fields.inside(fabric):
+        return read_slurm(text)
+
+
+def _copies(hosts: list[Topology], count: int) -> list[Topology]:
+    if len(hosts) not in (1, count):
+        raise InputError(
+            f"the file lists {len(hosts)} hosts of several kinds, so they cannot be made {count}"
+        )
+    copies = count // len(hosts)
+    if (gpus := copies * sum(host.gpus for host in hosts)) > MAX_GPUS:
+        raise InputError(f"{count:,} hosts make {gpus:,} GPUs, and the limit is {MAX_GPUS:,}: lower --nodes")
+    return hosts * copies
+
+
+def _place(hosts: list[Topology], names: list[str], domains: list[str] | None, options: Options) -> Network:
+    """Add the hosts, uncabled. Those in one NVLink domain get the same fabric switch."""
+    kinds = list(dict.fromkeys(host.name for host in hosts))
+    builder = TopologyBuilder(f"{'+'.join(kinds)[:150]} x{len(hosts)}")
+    efficiency = NIC_EFFICIENCY if options.effective else 1
+    host_ports = []
+    for k, (host, name) in enumerate(zip(hosts, names, strict=True)):
+        vertices = {
+            index: replace(vertex, name=f"{name}.{vertex.name}", port_bytes_per_s=None)
+            for index, vertex in enumerate(host.vertices)
+        }
+        if domains:
+            vertices |= _domain_switch(builder, host, domains[k])
+        copy_into(builder, host, vertices, rename=f"{name}: ".__add__)
+        host_ports.append([Port(vertices[nic].name, rate * efficiency) for nic, rate in ports(host).items()])
+    if domains:
+        builder.assumptions.append(
+            "The hosts of a rack or block share their NVLink switches (--nvlink-domain)."
+        )
+    if not all(host_ports):
+        _require_one_domain(hosts, names, domains or names, host_ports.index([]))
+        host_ports = []
+    return Network(builder, host_ports, options, _hop_latency(builder, options))
+
+
+def _domain_switch(builder: TopologyBuilder, host: Topology, domain: str) -> dict[int, Vertex]:
+    ends = {link.dst for link in host.links if link.kind is LinkKind.FABRIC}
+    switches = [k for k in ends if host.vertices[k].kind is VertexKind.SWITCH]
+    if len(switches) != 1:
+        raise InputError("--nvlink-domain needs hosts whose GPUs are on one NVLink switch")
+    vertex = host.vertices[switches[0]]
+    name = f"{domain}.{vertex.name}"
+    return {switches[0]: builder.vertices.get(name) or replace(vertex, name=name)}
+
+
+def _require_one_domain(hosts: list[Topology], names: list[str], domains: list[str], bare: int) -> None:
+    """A host without a NIC reaches only its own NVLink domain."""
+    for other, domain in enumerate(domains):
+        if domain != domains[bare]:
+            a, b = (f"{names[k]}.{hosts[k].vertices[0].name}" for k in (bare, other))
+            raise NoScheduleError(
+                f"{a} cannot reach {b}, since its host has no NIC: add --nics and --nic-rate"
+            )
+
+
+def _hop_latency(builder: TopologyBuilder, options: Options) -> float:
+    if options.effective:
+        builder.assumptions.append(f"NICs deliver {NIC_EFFICIENCY:.0%} of their rate (--effective).")
+    if options.network_latency is not None:
+        return options.network_latency
+    builder.assumptions.append(
+        f"Each network hop takes {NETWORK_HOP_LATENCY_S * 1e6:g} us (--network-latency)."
+    )
+    return NETWORK_HOP_LATENCY_S

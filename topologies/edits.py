@@ -1,0 +1,60 @@
+"""Copying a topology with parts renamed, changed or left out."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+
+from synth.model.topology import Topology, TopologyBuilder, Vertex
+
+
+def copy_into(
+    builder: TopologyBuilder,
+    topology: Topology,
+    vertices: Mapping[int, Vertex],
+    rates: Mapping[int, float] | None = None,
+    rename: Callable[[str], str] = str,
+) -> None:
+    """Add `vertices` in their order, each in place of the one with that index, and the links among them.
+
+    `rates` replaces the rates of some resources, and zero removes a link. `rename` is for shared capacities.
+    """
+    rates = rates or {}
+    for vertex in vertices.values():
+        if builder.vertices.get(vertex.name) is not vertex:  # the very same vertex may serve several copies
+            builder.add(vertex)
+    kept = {}
+    for index, link in enumerate(topology.links):
+        rate = rates.get(index, link.bytes_per_s)
+        if rate and link.src in vertices and link.dst in vertices:
+            src, dst = kept[index] = vertices[link.src].name, vertices[link.dst].name
+            builder.link(src, dst, rate, link.latency_s, link.kind, duplex=False)
+    for index, shared in enumerate(topology.shared, start=len(topology.links)):
+        if members := [kept[link] for link in shared.links if link in kept]:
+            builder.share(rename(shared.name), rates.get(index, shared.bytes_per_s), members)
+    builder.assumptions += [text for text in topology.assumptions if text not in builder.assumptions]
+
+
+def edited(
+    topology: Topology, vertices: Mapping[int, Vertex] | None = None, rates: Mapping[int, float] | None = None
+) -> TopologyBuilder:
+    builder = TopologyBuilder(topology.name)
+    copy_into(builder, topology, dict(enumerate(topology.vertices)) if vertices is None else vertices, rates)
+    return builder
+
+
+def noting(topology: Topology, *assumptions: str) -> Topology:
+    return replace(topology, assumptions=tuple(dict.fromkeys(topology.assumptions + assumptions)))
+
+
+def components(count: int, pairs: Iterable[tuple[int, int]]) -> list[int]:
+    """For each of `count` items, the lowest item that the pairs join it to."""
+    leader = list(range(count))
+
+    def find(item: int) -> int:
+        while leader[item] != item:
+            leader[item] = item = leader[leader[item]]
+        return item
+
+    for a, b in pairs:
+        low, high = sorted((find(a), find(b)))
+        leader[high] = low
+    return [find(item) for item in range(count)]

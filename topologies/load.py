@@ -1,0 +1,145 @@
+"""From whatever `--topo` names, and the machine options, to a topology."""
+
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from synth.model import fields
+from synth.model.errors import InputError, quote, unknown
+from synth.model.files import read_text
+from synth.model.topology import MAX_GPUS, Topology
+from synth.model.topology_document import FORMAT, VERSION
+from synth.topologies import builtin
+from synth.topologies.changes import apply_changes, keep_node_gpus
+from synth.topologies.cluster import MAX_FILE_BYTES, build_cluster, fabric_name
+from synth.topologies.formats import as_stated, is_short_form, parse_document, read_document, read_dump
+from synth.topologies.graphs import from_networkx
+from synth.topologies.nics import fit_nics
+from synth.topologies.node_document import read_node
+from synth.topologies.options import HOST_OPTIONS, LINK_OPTIONS, TABLE, Options
+
+MAX_NESTING = 4
+MAX_GROUPS = 64
+
+_ABOUT = ("format", "version", "name", "description", "$schema")
+_GROUP_OPTIONS = (*HOST_OPTIONS, *LINK_OPTIONS, "nodes", "nics", "nic_rate", "node_gpus")
+
+
+def load_topology(source: Any, **options: Any) -> Topology:
+    """The machine that `source` describes: a built-in name, a path, a `Topology` or a NetworkX graph.
+
+    The keywords are the machine options of the command line, such as `nodes=4`, `fabric="leaf-spine"`,
+    `nic_rate="200Gb/s"`, `gpu_model="a100"`, `gpus=[0, 1, 2]`, `fail=["gpu0:gpu3"]` and `effective=True`.
+    """
+    given = Options.of(options)
+    if isinstance(source, str | os.PathLike):
+        machine = _open(source, given, _Place(Path()))
+    else:
+        topology = source if isinstance(source, Topology) else from_networkx(source)
+        machine = _Machine.of(as_stated(topology, given), given)
+    cluster = build_cluster(machine.hosts, machine.options)
+    return apply_changes(replace(cluster, name=machine.name or cluster.name), machine.options)
+
+
+@dataclass(frozen=True)
+class _Machine:
+    """Hosts that are still to be joined, and the options with all that the files added to them."""
+
+    hosts: list[Topology]
+    options: Options
+    name: str = ""
+
+    @staticmethod
+    def of(host: Topology, options: Options) -> "_Machine":
+        return _Machine([keep_node_gpus(fit_nics(host, options), options.node_gpus)], options)
+
+
+@dataclass(frozen=True)
+class _Place:
+    """Where a name was found: paths are relative to the file that gives them."""
+
+    folder: Path
+    depth: int = 0
+
+
+def _open(source: str | os.PathLike[str], options: Options, place: _Place) -> _Machine:
+    if place.depth > MAX_NESTING:
+        raise InputError(f"files name other files more than {MAX_NESTING} deep, which is the limit")
+    if isinstance(source, str) and (found := builtin.find_builtin(source)):
+        return _open_builtin(*found, options, place)
+    path = place.folder / source
+    if isinstance(source, str) and not path.suffix and os.sep not in source and not os.path.lexists(path):
+        raise unknown("built-in machine or file", source, builtin.builtin_machines())
+    text = read_text(path, MAX_FILE_BYTES)
+    name = "".join(filter(str.isprintable, path.stem))[:100].strip() or "topology"
+    with fields.inside(str(path)):
+        host = read_dump(text, name, options)
+        if host is None:
+            document = parse_document(text)
+            if is_short_form(document):
+                return _short_form(document, name, options, _Place(path.parent, place.depth))
+            host, defaults = read_document(document, name, options)
+            options = options.over(defaults)
+    return _Machine.of(host, options)
+
+
+def _open_builtin(name: str, size: str, options: Options, place: _Place) -> _Machine:
+    if builtin.is_grid(name):
+        grid = builtin.build_named_grid(name, size, options)
+        return _Machine.of(as_stated(grid, replace(options, link_rate=None, link_latency=None)), options)
+    if size:
+        raise InputError(f"{name} takes no size: for several hosts use --nodes")
+    return _short_form(builtin.machine_document(name), name, options, place)
+
+
+def _short_form(document: dict[str, Any], name: str, options: Options, place: _Place) -> _Machine:
+    """A node and default options. Those of the caller win."""
+    fields.check_version(document, VERSION)
+    top = fields.mapping(_underscored(document), (), ("node", "groups", *_ABOUT, *TABLE))
+    if top.get("format", FORMAT) != FORMAT:
+        raise InputError(f"'format' must be {FORMAT}, not {quote(top['format'])}")
+    if ("node" in top) == ("groups" in top):
+        raise InputError("give either 'node' or 'groups'")
+    own = Options.of({key: value for key, value in top.items() if key in TABLE})
+    if own.fabric and not fabric_name(own.fabric):
+        own = replace(own, fabric=str(place.folder / own.fabric))
+    options, inner = options.over(own), replace(place, depth=place.depth + 1)
+    if "groups" in top:
+        machine = _groups(fields.sequence(top["groups"], "groups"), name, options, inner)
+    else:
+        machine = _node(top["node"], name, options, inner)
+    return replace(machine, name=fields.text(top["name"], "name")) if "name" in top else machine
+
+
+def _underscored(entry: object) -> object:
+    """Keys may be spelt as on the command line."""
+    if not isinstance(entry, dict):
+        return entry
+    renamed = {str(key).replace("-", "_"): value for key, value in entry.items()}
+    if len(renamed) < len(entry):
+        raise InputError("a key is given twice, with '-' and with '_'")
+    return renamed
+
+
+def _node(node: object, name: str, options: Options, place: _Place) -> _Machine:
+    if not isinstance(node, dict):
+        return _open(fields.text(node, "node"), options, place)
+    with fields.inside("node"):
+        return _Machine.of(read_node(node, name, options), options)
+
+
+def _groups(groups: list[object], name: str, options: Options, place: _Place) -> _Machine:
+    """Hosts of several kinds. A group's own options win, since they are the more particular."""
+    if place.depth > 1 or not 0 < len(groups) <= MAX_GROUPS:
+        raise InputError(f"'groups' must have 1 to {MAX_GROUPS} entries, and be in the outermost file")
+    hosts: list[Topology] = []
+    for position, entry in enumerate(groups, start=1):
+        with fields.inside(f"groups, entry {position}"):
+            group = fields.mapping(_underscored(entry), ("node",), _GROUP_OPTIONS)
+            node = group.pop("node")
+            own = Options.of(group)
+            hosts += _node(node, name, own.over(options), place).hosts * (own.nodes or 1)
+            if sum(host.gpus for host in hosts) > MAX_GPUS:
+                raise InputError(f"the groups have more than {MAX_GPUS:,} GPUs, which is the limit")
+    return _Machine(hosts, options)

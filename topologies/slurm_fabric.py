@@ -1,0 +1,67 @@
+"""Cabling hosts as a Slurm topology.conf groups them."""
+
+from collections import defaultdict
+from dataclasses import replace
+
+from synth.model.errors import InputError, unknown
+from synth.topologies.fabrics import FABRICS, Network
+from synth.topologies.options import Options
+from synth.topologies.read_slurm import SlurmLayout, expand_hosts
+
+
+def choose_hosts(layout: SlurmLayout, options: Options) -> list[str]:
+    """The hosts of the job, in rank order."""
+    hosts = layout.hosts
+    if options.hosts:
+        known, hosts = dict.fromkeys(hosts), expand_hosts(",".join(options.hosts))
+        for host in hosts:
+            if host not in known:
+                raise unknown("host", host, known)
+    if not 0 < (options.nodes or len(hosts)) <= len(hosts):
+        raise InputError(f"only {len(hosts)} hosts are listed: check --nodes and --hosts")
+    return hosts[: options.nodes]
+
+
+def groups_of(layout: SlurmLayout, hosts: list[str]) -> list[list[str]]:
+    """For each host, the leaves, blocks or rings that list it."""
+    groups: dict[str, list[str]] = {host: [] for host in hosts}
+    for group, members in layout.members.items():
+        for host in members:
+            if host in groups:
+                groups[host].append(group)
+    return list(groups.values())
+
+
+def cable_slurm(network: Network, layout: SlurmLayout, hosts: list[str]) -> None:
+    groups = groups_of(layout, hosts)
+    notes = network.builder.assumptions
+    if layout.plugin == "ring":
+        _cable_ring(network, layout, hosts)
+        return
+    parents = defaultdict(list)
+    if layout.plugin == "block":
+        parents.update({block: ["spine"] for block in layout.members})
+        notes.append("Each Slurm block is on one leaf switch, under a spine (--fabric).")
+    for switch, children in layout.children.items():
+        for child in children:
+            parents[child].append(switch)
+    notes.append(
+        "Slurm's file has no cabling: a host's NICs are divided among the leaves that list it (--fabric)."
+    )
+    for host, own, ports in zip(hosts, groups, network.hosts, strict=True):
+        if len(own) > len(ports):
+            raise InputError(
+                f"{host} is under {len(own)} leaf switches and has {len(ports)} NICs: raise --nics"
+            )
+    network.add_switches(
+        lambda host, k: groups[host][k * len(groups[host]) // len(network.hosts[host])], parents
+    )
+
+
+def _cable_ring(network: Network, layout: SlurmLayout, hosts: list[str]) -> None:
+    ring = next((members for members in layout.members.values() if set(members) == set(hosts)), None)
+    if ring is None:
+        raise InputError("nothing joins Slurm's rings to each other: name all hosts of one ring with --hosts")
+    network.options.refuse(("oversubscription",), "a ring")
+    ports = dict(zip(hosts, network.hosts, strict=True))
+    FABRICS["ring"].cable(replace(network, hosts=[ports[host] for host in ring]))
