@@ -110,6 +110,7 @@ class _Names:
     def __init__(self, topology: Topology) -> None:
         self.topology = topology
         self.index = {vertex.name: k for k, vertex in enumerate(topology.vertices)}
+        self.folded = {name.lower(): k for name, k in self.index.items()}
         self.touching: list[list[tuple[int, int]]] = [[] for _ in topology.vertices]
         for k, link in enumerate(topology.links):
             self.touching[link.src].append((k, link.dst))
@@ -121,6 +122,8 @@ class _Names:
             return {self.index[text]}
         if re.fullmatch(r"[0-9]{1,9}", text):
             return {int(text)} if int(text) < self.topology.gpus else set()
+        if "*" not in text:
+            return {self.folded[text.lower()]} if text.lower() in self.folded else set()
         pattern = re.compile(translate(re.sub(r"[\[?]", r"[\g<0>]", text)), re.IGNORECASE)
         return {k for name, k in self.index.items() if pattern.match(name)}
 

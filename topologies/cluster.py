@@ -87,6 +87,8 @@ def _place(hosts: list[Topology], names: list[str], domains: list[str] | None, o
     """Add the hosts, uncabled. Those in one NVLink domain get the same fabric switch."""
     kinds = list(dict.fromkeys(host.name for host in hosts))
     builder = TopologyBuilder(f"{'+'.join(kinds)[:150]} x{len(hosts)}")
+    for host in {id(host): host for host in hosts}.values():
+        builder.assumptions += host.assumptions
     efficiency = NIC_EFFICIENCY if options.effective else 1
     host_ports = []
     for k, (host, name) in enumerate(zip(hosts, names, strict=True)):

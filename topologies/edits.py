@@ -30,13 +30,13 @@ def copy_into(
     for index, shared in enumerate(topology.shared, start=len(topology.links)):
         if members := [kept[link] for link in shared.links if link in kept]:
             builder.share(rename(shared.name), rates.get(index, shared.bytes_per_s), members)
-    builder.assumptions += [text for text in topology.assumptions if text not in builder.assumptions]
 
 
 def edited(
     topology: Topology, vertices: Mapping[int, Vertex] | None = None, rates: Mapping[int, float] | None = None
 ) -> TopologyBuilder:
     builder = TopologyBuilder(topology.name)
+    builder.assumptions += topology.assumptions
     copy_into(builder, topology, dict(enumerate(topology.vertices)) if vertices is None else vertices, rates)
     return builder
 

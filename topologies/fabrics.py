@@ -32,26 +32,37 @@ class Network:
     def cable(self, a: str, b: str, bytes_per_s: float) -> None:
         self.builder.link(a, b, bytes_per_s, self.latency_s, LinkKind.NETWORK)
 
-    def add_switches(self, leaf_of: Callable[[int, int], str], parents: dict[str, list[str]]) -> None:
-        """Cable port k of host h to `leaf_of(h, k)`, and each switch in use to its parents."""
+    def add_switches(
+        self,
+        leaf_of: Callable[[int, int], str],
+        parents: dict[str, list[str]],
+        built_for: dict[str, float] | None = None,
+    ) -> None:
+        """Cable port k of host h to `leaf_of(h, k)`, and each switch in use to its parents.
+
+        A leaf's uplinks are sized for the rate that it was built for, by default that of the fullest leaf.
+        """
         load: dict[str, float] = defaultdict(float)
         for host, ports in enumerate(self.hosts):
             for k, (nic, rate) in enumerate(ports):
-                self._feed(nic, leaf_of(host, k), rate, load)
+                self._plug(nic, leaf_of(host, k), rate)
+                load[leaf_of(host, k)] += rate
+        load |= built_for or dict.fromkeys(load, max(load.values()))
         ratios = self.options.oversubscription or ()
         tier: dict[str, int] = defaultdict(int)
         for switch in reversed(list(TopologicalSorter(parents).static_order())):
-            above = parents.get(switch, []) if switch in load else []
             ratio = ratios[tier[switch]] if tier[switch] < len(ratios) else 1
-            for parent in above:
-                self._feed(switch, parent, load[switch] / ratio / len(above), load)
+            for parent in parents.get(switch, []):
+                uplink = load[switch] / ratio / len(parents[switch])
+                load[parent] += uplink
                 tier[parent] = max(tier[parent], tier[switch] + 1)
+                if switch in self.builder.vertices:
+                    self._plug(switch, parent, uplink)
         self._note_tiers(max(tier.values(), default=0), len(ratios))
 
-    def _feed(self, lower: str, switch: str, bytes_per_s: float, load: dict[str, float]) -> None:
-        if switch not in load:
+    def _plug(self, lower: str, switch: str, bytes_per_s: float) -> None:
+        if switch not in self.builder.vertices:
             self.builder.add(Vertex(switch))
-        load[switch] += bytes_per_s
         self.cable(lower, switch, bytes_per_s)
 
     def _note_tiers(self, tiers: int, ratios: int) -> None:
@@ -62,7 +73,7 @@ class Network:
         if ratios < tiers:
             which = "The upper uplinks" if ratios else "Uplinks"
             self.builder.assumptions.append(
-                f"{which} carry as much as enters the switch (--oversubscription)."
+                f"{which} carry as much as can enter the switch (--oversubscription)."
             )
 
     def nodes_per_leaf(self, ports_per_node: int) -> int:

@@ -1,32 +1,104 @@
-"""Telling a file's format from its content."""
+"""Telling a file's format from its content, and handing it to that reader."""
 
+from dataclasses import replace
 from typing import Any
 
-from synth.model.errors import InputError
+from synth.model.errors import InputError, quote
 from synth.model.topology import Topology
 from synth.model.topology_document import topology_from_document
 from synth.topologies.changes import derate
 from synth.topologies.options import HOST_OPTIONS, LINK_OPTIONS, Options
+from synth.topologies.read_astra import read_astra
+from synth.topologies.read_nccl import read_nccl
+from synth.topologies.read_optccl import read_optccl
+from synth.topologies.read_slurm import is_slurm, read_slurm
+from synth.topologies.read_smi import read_smi
+from synth.topologies.read_taccl import read_taccl
+from synth.topologies.smi_matrix import is_smi
+from synth.topologies.xml_text import is_xml
 from synth.topologies.yaml_text import parse_yaml
 
+_SHORT_FORM = {"node", "groups"}
+_NOT_MACHINES = {
+    "collectives": "this is a workload, not a topology",
+    "intranode_sketch": "this is a TACCL sketch: give the file from TACCL's topo folder",
+    "nnodes": "this is a TACCL sketch: give the file from TACCL's topo folder",
+}
+_KNOWN = {
+    "gpus",
+    "links",
+    "components",
+    "npus_count",
+    "gpus_per_node",
+    "format",
+    *_SHORT_FORM,
+    *_NOT_MACHINES,
+}
 
-def read_dump(text: str, name: str, options: Options) -> Topology | None:
-    return None
 
-
-def parse_document(text: str) -> dict[str, Any]:
-    document = parse_yaml(text)
+def parse_document(text: str) -> dict[str, Any] | None:
+    """The mapping in a YAML or JSON file, or None if the text is a program's output."""
+    try:
+        document = parse_yaml(text)
+    except InputError:
+        if _is_dump(text):
+            return None
+        raise
+    if not (isinstance(document, dict) and _keys(document) & _KNOWN) and _is_dump(text):
+        return None
+    if document is None:
+        raise InputError("the file is empty")
     if not isinstance(document, dict):
-        raise InputError("not a topology in any known format")
+        raise InputError(
+            "not a topology in a known format: ours, NCCL or RCCL XML, `nvidia-smi topo -m`, "
+            "astra-sim, OptCCL or TACCL"
+        )
     return document
 
 
+def _is_dump(text: str) -> bool:
+    return is_xml(text) or is_slurm(text) or is_smi(text)
+
+
+def _keys(document: dict[str, Any]) -> set[str]:
+    return {str(key).strip().lower() for key in document}
+
+
+def read_dump(text: str, name: str, options: Options) -> Topology:
+    if is_slurm(text):
+        layout = read_slurm(text)
+        raise InputError(
+            f"this Slurm topology places {len(layout.hosts)} hosts but does not describe them: "
+            "give it to --fabric, with a host such as --topo dgx-a100"
+        )
+    return read_smi(text, name, options) if is_smi(text) else read_nccl(text, name, options)
+
+
 def is_short_form(document: dict[str, Any]) -> bool:
-    return any(str(key).strip().lower() in ("node", "groups") for key in document)
+    return bool(_keys(document) & _SHORT_FORM)
 
 
 def read_document(document: dict[str, Any], name: str, options: Options) -> tuple[Topology, Options]:
-    return as_stated(topology_from_document(document, name), options), Options()
+    """The machine, and the options with the defaults that its format implies."""
+    keys = _keys(document)
+    for key in sorted(keys & set(_NOT_MACHINES)):
+        named = document.get("topology")
+        raise InputError(
+            _NOT_MACHINES[key] + (f": its machine is {quote(named)}" if isinstance(named, str) else "")
+        )
+    if "components" in keys:
+        return as_stated(read_optccl(document, name, options), replace(options, link_latency=None)), options
+    if "gpus_per_node" in keys:
+        options.refuse(("effective",), "TACCL's rates, which are measured already")
+        host, latency_s = read_taccl(document, name)
+        return as_stated(host, options), options.over(Options(fabric="switch", network_latency=latency_s / 2))
+    if "npus_count" in keys:
+        return as_stated(read_astra(document, name), options), options
+    return as_stated(topology_from_document(_flat(document), name), options), options
+
+
+def _flat(document: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in document.items() if key not in ("$schema", "description")}
 
 
 def as_stated(topology: Topology, options: Options) -> Topology:

@@ -230,7 +230,7 @@ class _Tree:
         self.builder.share(f"the memory of {cpu}", rate, links)
         if not self.options.memory_rate:
             self.builder.assumptions.append(
-                f"GPU traffic through a CPU is staged in its memory, at {gigabytes(rate)} in all (--memory-rate)."
+                f"GPU traffic through a CPU is staged in memory of {gigabytes(rate)} (--memory-rate)."
             )
 
 
@@ -247,5 +247,5 @@ def _join_cpus(builder: TopologyBuilder, cpus: list[Cpu], options: Options) -> N
             builder.link(f"cpu{a}", f"cpu{b}", rate, hardware.HOST_HOP_LATENCY_S, LinkKind.HOST)
         if len(members) > 1 and not options.socket_rate:
             builder.assumptions.append(
-                f"Each pair of NUMA nodes ({family} CPUs) is joined at {gigabytes(rate)} (--socket-rate, --effective)."
+                f"NUMA nodes ({family} CPUs) are joined at {gigabytes(rate)} (--socket-rate, --effective)."
             )

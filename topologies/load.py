@@ -1,5 +1,6 @@
 """From whatever `--topo` names, and the machine options, to a topology."""
 
+import logging
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,7 +18,10 @@ from synth.topologies.formats import as_stated, is_short_form, parse_document, r
 from synth.topologies.graphs import from_networkx
 from synth.topologies.nics import fit_nics
 from synth.topologies.node_document import read_node
+from synth.topologies.notes import Caution
 from synth.topologies.options import HOST_OPTIONS, LINK_OPTIONS, TABLE, Options
+
+logger = logging.getLogger(__name__)
 
 MAX_NESTING = 4
 MAX_GROUPS = 64
@@ -39,7 +43,13 @@ def load_topology(source: Any, **options: Any) -> Topology:
         topology = source if isinstance(source, Topology) else from_networkx(source)
         machine = _Machine.of(as_stated(topology, given), given)
     cluster = build_cluster(machine.hosts, machine.options)
-    return apply_changes(replace(cluster, name=machine.name or cluster.name), machine.options)
+    topology = apply_changes(cluster, machine.options)
+    for text in topology.assumptions:
+        if isinstance(text, Caution):
+            logger.warning("%s", text)
+    return replace(
+        topology, name=machine.name or topology.name, assumptions=tuple(map(str, topology.assumptions))
+    )
 
 
 @dataclass(frozen=True)
@@ -74,13 +84,13 @@ def _open(source: str | os.PathLike[str], options: Options, place: _Place) -> _M
     text = read_text(path, MAX_FILE_BYTES)
     name = "".join(filter(str.isprintable, path.stem))[:100].strip() or "topology"
     with fields.inside(str(path)):
-        host = read_dump(text, name, options)
-        if host is None:
-            document = parse_document(text)
-            if is_short_form(document):
-                return _short_form(document, name, options, _Place(path.parent, place.depth))
-            host, defaults = read_document(document, name, options)
-            options = options.over(defaults)
+        document = parse_document(text)
+        if document is None:
+            host = read_dump(text, name, options)
+        elif is_short_form(document):
+            return _short_form(document, name, options, _Place(path.parent, place.depth))
+        else:
+            host, options = read_document(document, name, options)
     return _Machine.of(host, options)
 
 

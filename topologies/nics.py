@@ -27,9 +27,10 @@ def fit_nics(host: Topology, options: Options) -> Topology:
         return _with_ports(host, current, [], options).build()
     if len(options.nics) > 1 or not options.nics[0].lstrip("-").isdigit():
         for name in options.nics:
-            if name not in every:
+            if name not in every and name.lower() not in every:
                 raise unknown("NIC", name, every)
-        return _with_ports(host, [every[name] for name in options.nics], [], options).build()
+        named = [every[name if name in every else name.lower()] for name in options.nics]
+        return _with_ports(host, named, [], options).build()
     count = whole(options.nics[0], "--nics", 0, MAX_GPUS)
     if count > len(current):
         return _with_new_nics(host, count, list(every.values()), options)

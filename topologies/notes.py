@@ -1,16 +1,14 @@
 """Wording shared by the assumptions that readers and builders record."""
 
-import logging
 from collections.abc import Iterable
 
-logger = logging.getLogger(__name__)
+
+class Caution(str):
+    """An assumption that the user should see unasked. It is logged once the whole machine has been read."""
 
 
 def warn(assumptions: list[str], text: str) -> None:
-    """Record an assumption that the user should see even without asking for the list."""
-    if text not in assumptions:
-        logger.warning("%s", text)
-        assumptions.append(text)
+    assumptions.append(Caution(text))
 
 
 def gigabytes(bytes_per_s: float) -> str:

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
-from itertools import combinations
+from itertools import combinations, pairwise
 from typing import NamedTuple
 
 from synth.model.errors import InputError, quote
@@ -17,7 +17,7 @@ Join = Callable[[TopologyBuilder, list[str], float, float], None]
 
 
 def join_line(builder: TopologyBuilder, gpus: list[str], rate: float, latency_s: float) -> None:
-    for a, b in zip(gpus, gpus[1:], strict=False):
+    for a, b in pairwise(gpus):
         builder.link(a, b, rate, latency_s, LinkKind.FABRIC)
 
 
@@ -32,9 +32,8 @@ def join_all(builder: TopologyBuilder, gpus: list[str], rate: float, latency_s: 
 
 
 def join_switch(builder: TopologyBuilder, gpus: list[str], rate: float, latency_s: float) -> None:
-    """The latency is from GPU to GPU. All GPUs must have been added."""
-    switches = sum(vertex.kind is VertexKind.SWITCH for vertex in builder.vertices.values())
-    switch = builder.add(Vertex(f"switch{switches}"))
+    """The latency is from GPU to GPU."""
+    switch = builder.add(Vertex(f"switch{len(builder.vertices) - builder.gpus}"))
     for gpu in gpus:
         builder.link(gpu, switch, rate, latency_s / 2, LinkKind.FABRIC)
 

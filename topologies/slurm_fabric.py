@@ -1,5 +1,6 @@
 """Cabling hosts as a Slurm topology.conf groups them."""
 
+import math
 from collections import defaultdict
 from dataclasses import replace
 
@@ -33,29 +34,32 @@ def groups_of(layout: SlurmLayout, hosts: list[str]) -> list[list[str]]:
 
 
 def cable_slurm(network: Network, layout: SlurmLayout, hosts: list[str]) -> None:
-    groups = groups_of(layout, hosts)
-    notes = network.builder.assumptions
     if layout.plugin == "ring":
         _cable_ring(network, layout, hosts)
         return
-    parents = defaultdict(list)
+    notes = network.builder.assumptions
+    parents: dict[str, list[str]] = defaultdict(list)
     if layout.plugin == "block":
-        parents.update({block: ["spine"] for block in layout.members})
+        parents |= {block: ["spine"] for block in layout.members}
         notes.append("Each Slurm block is on one leaf switch, under a spine (--fabric).")
     for switch, children in layout.children.items():
         for child in children:
             parents[child].append(switch)
     notes.append(
-        "Slurm's file has no cabling: a host's NICs are divided among the leaves that list it (--fabric)."
+        "Slurm gives no cabling: a host's NICs are divided among the leaves that list it (--fabric)."
     )
-    for host, own, ports in zip(hosts, groups, network.hosts, strict=True):
-        if len(own) > len(ports):
-            raise InputError(
-                f"{host} is under {len(own)} leaf switches and has {len(ports)} NICs: raise --nics"
-            )
-    network.add_switches(
-        lambda host, k: groups[host][k * len(groups[host]) // len(network.hosts[host])], parents
-    )
+    leaves = dict(zip(layout.hosts, groups_of(layout, layout.hosts), strict=True))
+
+    def leaf_of(host: str, port: int, ports: int) -> str:
+        return leaves[host][port * len(leaves[host]) // ports]
+
+    built_for = dict.fromkeys(layout.members, 0.0)  # hosts outside the job are taken to be like its first
+    own = dict(zip(hosts, network.hosts, strict=True))
+    for host, listed in leaves.items():
+        ports = own.get(host, network.hosts[0])
+        for leaf in listed:
+            built_for[leaf] += ports[0].bytes_per_s * math.ceil(len(ports) / len(listed))
+    network.add_switches(lambda h, k: leaf_of(hosts[h], k, len(network.hosts[h])), parents, built_for)
 
 
 def _cable_ring(network: Network, layout: SlurmLayout, hosts: list[str]) -> None:

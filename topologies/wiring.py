@@ -57,6 +57,6 @@ def usual_wiring(gpus: int, model: GpuModel) -> str:
         return "none"
     if gpus not in model.boards:
         raise InputError(
-            f"nothing says how these {gpus} {model.name} GPUs are linked: add --wiring switch, mesh, pairs or none"
+            f"nothing says how {gpus} {model.name} GPUs are linked: add --wiring switch, mesh, pairs or none"
         )
     return model.boards[gpus]

@@ -43,7 +43,7 @@ def parse_yaml(text: str) -> Any:
 class _Parser:
     def __init__(self, events: Iterator[Any]) -> None:
         self.events = events
-        self.count = 0  # values so far, with every alias counted as a copy
+        self.count = 0  # values so far, with every alias counted as a copy and long text as several
         self.anchors: dict[str, tuple[Any, int]] = {}
 
     def value(self, event: Any, depth: int) -> Any:
@@ -56,7 +56,7 @@ class _Parser:
             self._grow(event, size)
             return value
         before = self.count
-        self._grow(event, 1)
+        self._grow(event, 1 + len(getattr(event, "value", "")) // 64)
         value = self._content(event, depth)
         if event.anchor:
             self.anchors[event.anchor] = value, self.count - before

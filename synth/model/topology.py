@@ -116,17 +116,18 @@ class TopologyBuilder:
         self.name = name
         self.vertices: dict[str, Vertex] = {}
         self.assumptions: list[str] = []
-        self._gpus = 0
+        self.gpus = 0
         self._links: dict[tuple[str, str], tuple[float, float, LinkKind]] = {}
         self._shared: list[tuple[str, float, list[tuple[str, str]]]] = []
+        self._shared_links = 0
 
     def add(self, vertex: Vertex) -> str:
         """Add a vertex and return its name. GPUs are ranked in the order in which they are added."""
         _check_name(vertex.name)
         if vertex.name in self.vertices:
             raise InputError(f"the name {quote(vertex.name)} is used twice")
-        self._gpus += vertex.kind is VertexKind.GPU
-        _check_limit(self._gpus, MAX_GPUS, "GPUs")
+        self.gpus += vertex.kind is VertexKind.GPU
+        _check_limit(self.gpus, MAX_GPUS, "GPUs")
         _check_limit(len(self.vertices) + 1, MAX_VERTICES, "GPUs and switches")
         self.vertices[vertex.name] = vertex
         return vertex.name
@@ -164,10 +165,11 @@ class TopologyBuilder:
         if not pairs or not 0 < bytes_per_s < math.inf:
             raise InputError(f"the shared capacity {name} needs at least one link and a finite rate")
         self._shared.append((name, bytes_per_s, pairs))
-        _check_limit(len(self._shared), MAX_LINKS, "shared capacities")
+        self._shared_links += len(pairs)
+        _check_limit(self._shared_links, 4 * MAX_LINKS, "links listed under shared capacities")
 
     def build(self) -> Topology:
-        if not self._gpus:
+        if not self.gpus:
             raise InputError("the topology has no GPUs")
         vertices = sorted(self.vertices.values(), key=lambda vertex: vertex.kind is not VertexKind.GPU)
         index = {vertex.name: k for k, vertex in enumerate(vertices)}

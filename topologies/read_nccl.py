@@ -1,0 +1,184 @@
+"""NCCL's and RCCL's topology XML: full dumps, and the partial files of cloud providers."""
+
+import re
+from collections import Counter, defaultdict
+from dataclasses import replace
+
+from synth.model.errors import InputError, quote
+from synth.model.topology import Topology
+from synth.topologies.hardware import GpuModel, gpu_model, model_of_device
+from synth.topologies.host import Host, build_host
+from synth.topologies.nccl_tree import GPU_CLASSES, Card, NcclTree
+from synth.topologies.notes import listing, warn
+from synth.topologies.options import Options
+from synth.topologies.wiring import Wiring, named_wiring, usual_wiring
+from synth.topologies.xml_text import Element, parse_system
+
+_CPU_CLASS = "0x068001"
+_SM_MODELS = [(120, "rtx5090"), (100, "b200"), (90, "h100"), (89, "l40s"), (86, "rtx3090"), (80, "a100")]
+_SM_MODELS += [(70, "v100"), (60, "p100")]
+_GCN_MODELS = {"95": "mi350x", "94": "mi300x", "90a": "mi250", "910": "mi250", "908": "mi100", "906": "mi50"}
+_MOST_LINKS = 64
+
+
+def read_nccl(text: str, name: str, options: Options) -> Topology:
+    notes: list[str] = []
+    tree = NcclTree(parse_system(text), options, notes)
+    cards = tree.ranked_cards()
+    for rank, card in enumerate(cards):
+        card.slot.gpus.append(rank)
+    model = gpu_model(options.gpu_model) if options.gpu_model else _model_in_file(cards, notes)
+    wiring, to_cpu = _listed_links(cards, None if options.wiring else notes)
+    if not (options.wiring or any(map(_links, cards))):
+        wiring = _unlisted_wiring(cards, model, options, notes)
+    elif model is None:
+        raise _no_model()
+    elif options.wiring:
+        wiring = named_wiring(options.wiring, len(cards), model)
+    elif not options.gpu_model:  # the file's own counts outrank our table
+        model = replace(model, links=max([model.links, *wiring.totals().values()]))
+    cpu_links = _cpu_links(cards, to_cpu, model, options)
+    host = Host(name, _devices(cards), tree.cpus, tree.nics, model, wiring, cpu_links, assumptions=notes)
+    return build_host(host, options)
+
+
+def _no_model() -> InputError:
+    return InputError(
+        "the file does not settle the GPUs' model and links: add --gpu-model, such as a100 or h100"
+    )
+
+
+def _links(card: Card) -> list[Element]:
+    return card.gpu.find("nvlink", "xgmi") if card.gpu else []
+
+
+def _devices(cards: list[Card]) -> list[int]:
+    numbers = [card.gpu.integer("dev") if card.gpu else None for card in cards]
+    return [dev if dev is not None and 0 <= dev < 2**20 else rank for rank, dev in enumerate(numbers)]
+
+
+def _model_in_file(cards: list[Card], notes: list[str]) -> GpuModel | None:
+    linked = [card for card in cards if _links(card)]
+    models = [_model_of(card) for card in linked or cards]
+    known = [model for model in models if model]
+    if linked and len({model.link for model in known}) > 1:
+        names = listing(sorted({model.name for model in known}))
+        raise InputError(f"the linked GPUs are of several models ({names}): choose one with --gpu-model")
+    if len(known) < len(models) or (linked and not known[0].links):
+        return None
+    notes.append(f"By the file's ids, the GPUs have the links of the {known[0].name} (--gpu-model).")
+    return known[0]
+
+
+def _model_of(card: Card) -> GpuModel | None:
+    """By PCI device id, or else by architecture. In RCCL's files `sm` counts compute units."""
+    model = model_of_device(card.pci.get("device"))
+    if model or card.gpu is None:
+        return model
+    if card.gpu.get("gcn") or card.gpu.find("xgmi") or card.pci.get("vendor").lower() == "0x1002":
+        gcn = card.gpu.get("gcn").lower().removeprefix("gfx")
+        name = next((name for prefix, name in _GCN_MODELS.items() if gcn.startswith(prefix)), None)
+    else:
+        sm = card.gpu.integer("sm") or 0
+        name = next((name for first, name in _SM_MODELS if first <= sm < 130), None)
+    return gpu_model(name) if name else None
+
+
+def _listed_links(cards: list[Card], notes: list[str] | None) -> tuple[Wiring, Counter[int]]:
+    """The links between GPUs, and each GPU's count of links to its CPU. Both ends list a direct link."""
+    wiring, to_cpu = Wiring(), Counter[int]()
+    at = defaultdict(list)
+    for rank, card in enumerate(cards):
+        at[card.board, card.busid].append(rank)
+    looped, dangling = [], []
+    for rank, card in enumerate(cards):
+        for link in _links(card):
+            count, tclass = _count(link), link.get("tclass").lower()
+            peers = at.get((card.board, link.get("target").lower()), [])
+            if tclass.startswith(_CPU_CLASS):
+                to_cpu[rank] += count
+            elif not _is_direct(link, tclass, bool(peers)):
+                wiring.switched[rank] += count
+            elif rank in peers:
+                looped.append(f"gpu{rank}")
+            elif len(peers) > 1:
+                raise link.fault(f"several GPUs have the bus id {quote(link.get('target'))}")
+            elif peers:
+                wiring.direct[rank, peers[0]] += count
+            else:
+                dangling.append(f"gpu{rank}")
+    wiring = Wiring(+wiring.direct, +wiring.switched)
+    if notes is not None:
+        _note_odd_links(wiring, looped, dangling, notes)
+    return wiring, +to_cpu
+
+
+def _count(link: Element) -> int:
+    count = link.integer("count")
+    if count is None or not 0 <= count <= _MOST_LINKS:
+        raise link.fault(f"'count' must be from 0 to {_MOST_LINKS}")
+    return count
+
+
+def _is_direct(link: Element, tclass: str, targets_gpu: bool) -> bool:
+    if link.tag == "xgmi" or tclass.startswith(GPU_CLASSES) or (targets_gpu and not tclass):
+        return True
+    if not (tclass or link.get("target").lower().startswith("fffffff")):
+        raise link.fault("without 'tclass', the target may be a switch or an absent GPU")
+    return False
+
+
+def _note_odd_links(wiring: Wiring, looped: list[str], dangling: list[str], notes: list[str]) -> None:
+    if looped:
+        warn(
+            notes,
+            f"NVLinks of {listing(dict.fromkeys(looped))} lead to the GPU itself, and are left out. "
+            "If the GPUs are bridged, say how (--wiring pairs).",
+        )
+    if dangling:
+        notes.append(
+            f"Links from {listing(dict.fromkeys(dangling))} to GPUs outside the file are left out (--wiring)."
+        )
+    uneven = [f"gpu{a}-gpu{b}" for (a, b), count in wiring.direct.items() if wiring.direct[b, a] < count]
+    if uneven:
+        warn(notes, f"Only one end lists some links of {listing(uneven)}: they carry one way (--wiring).")
+
+
+def _unlisted_wiring(cards: list[Card], model: GpuModel | None, options: Options, notes: list[str]) -> Wiring:
+    """No link elements mean no links only in a full dump, and not even there for GPUs built for a board."""
+    if len(cards) == 1:
+        return Wiring()
+    is_dump = all(card.gpu and card.gpu.get("rank") and card.gpu.get("sm") for card in cards)
+    by_device = model_of_device(cards[0].pci.get("device"))
+    on_board = by_device is not None and by_device.boards is not None
+    if is_dump and not on_board and (by_device or not options.gpu_model):
+        notes.append("The dump lists no NVLink or xGMI, so the GPUs use PCIe (--wiring).")
+        return Wiring()
+    if model is None:
+        raise _no_model()
+    if not options.gpu_model and (is_dump or by_device is None):
+        raise InputError(
+            f"the file lists no links, though {model.name} GPUs usually have them: "
+            f"add --gpu-model {model.name} for its usual board, or --wiring none"
+        )
+    name = usual_wiring(len(cards), model)
+    if name == "dgx-1" and all(re.fullmatch(r"(?!0000)\w{4}:00:00\.0", card.busid) for card in cards):
+        name = "ndv2"  # Azure gives each device a PCI domain of its own
+    warn(notes, f"The file lists no GPU links: taken as usual for the {model.name}, '{name}' (--wiring).")
+    for card in cards:  # these files are written by hand, and some overstate the generation
+        card.slot.generation = min(card.slot.generation or 3, model.pcie_generation)
+    return named_wiring(name, len(cards), model)
+
+
+def _cpu_links(
+    cards: list[Card], to_cpu: Counter[int], model: GpuModel | None, options: Options
+) -> dict[int, float]:
+    """NVLink on POWER9 and C2C on Grace."""
+    rates = {rank: count * model.link.pick(options.effective) for rank, count in to_cpu.items() if model}
+    for rank, card in enumerate(cards):
+        for link in card.gpu.find("c2c") if card.gpu else []:
+            megabytes = link.integer("bw") or 0
+            if not 0 <= megabytes <= 10**7:
+                raise link.fault("'bw' must be megabytes per second")
+            rates[rank] = rates.get(rank, 0) + megabytes * 1e6 * _count(link)
+    return {rank: rate for rank, rate in rates.items() if rate}
