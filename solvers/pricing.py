@@ -42,7 +42,9 @@ class Pricing:
                 for path in self._quotient.graph.shortest_paths(owner, [c.peer for c in group], self._lengths)
             ]
         else:
-            ways = [self._trees_of(phase).grow(commodity.owner, self._least_loaded) for commodity in wanted]
+            trees = self._trees_of(phase)
+            grow = trees.grow_binomial if self._quotient.phases[phase] is Shape.MERGE else trees.grow
+            ways = [grow(commodity.owner, self._least_loaded) for commodity in wanted]
         return [Column(commodity, phase, arcs) for commodity, arcs in zip(commodities, ways, strict=True)]
 
     def all_columns(self) -> list[Column]:

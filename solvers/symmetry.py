@@ -20,7 +20,7 @@ from synth.solvers.network import Network
 # A few random elements generate a group almost surely. If they miss, orbits are finer and still valid.
 _ENOUGH_GENERATORS = 12
 _SAMPLES = 300
-_ATTEMPTS = 4
+_ATTEMPTS = 6
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,13 +67,14 @@ class Symmetries:
         ranks = self._demand.ranks
         most = ranks & -ranks if power_of_two else ranks
         best: tuple[Symmetry, list[Ints]] = (Symmetry(ranks), [])
-        for _ in range(0 if self._demand.collective.rooted else _ATTEMPTS):
-            best = max(best, self._grow(most), key=lambda found: len(found[0]))
+        for attempt in range(0 if self._demand.collective.rooted else _ATTEMPTS):
+            # Long cycles usually finish soonest, but one may commute with too little else.
+            best = max(best, self._grow(most, longest_first=attempt % 3 == 0), key=lambda found: len(found[0]))
             if len(best[0]) == most:
                 break
         return best
 
-    def _grow(self, most: int) -> tuple[Symmetry, list[Ints]]:
+    def _grow(self, most: int, longest_first: bool) -> tuple[Symmetry, list[Ints]]:
         ranks, vertices = self._demand.ranks, len(self._network.topology.vertices)
         group, chosen, candidates = Symmetry(ranks), [], self._all
         while candidates and len(group) < most:
@@ -83,7 +84,7 @@ class Symmetries:
                 found, exponent = _free_power(sample[:ranks], group, room)
                 if found > order:
                     order, element = found, _power(sample, exponent)
-                if order == room:
+                if order == room or (order > 1 and not longest_first):
                     break
             if order == 1 or not self._keeps_routes(element):
                 break

@@ -22,6 +22,7 @@ class CheapestTrees:
         group = np.arange(vertices)  # the outermost set around each vertex
         set_of_group = np.arange(vertices)
         self._outer = [NOBODY] * vertices  # the next set around each set
+        self._size = [1] * vertices
         self.cost_from = np.zeros(vertices)
         self._out: list[list[tuple[int, int, int]]] = [[] for _ in range(vertices)]
         arcs, unpaid = np.arange(len(tail)), cost.copy()
@@ -49,9 +50,11 @@ class CheapestTrees:
         sets[merged] = set_of_group
         sets[grown] = len(self._outer) + np.arange(grown.sum())
         self._outer += [NOBODY] * int(grown.sum())
+        self._size += [0] * int(grown.sum())
         for inner, outer in zip(set_of_group.tolist(), sets[merged].tolist(), strict=True):
             if inner != outer:
                 self._outer[inner] = outer
+                self._size[outer] += self._size[inner]
         return sets
 
     def grow(self, root: int, choose: Callable[[list[int]], int]) -> tuple[int, ...]:
@@ -72,6 +75,28 @@ class CheapestTrees:
                     arc_into[head] = choose(arcs)
                     self._enter(head, entered)
                     level.append(head)
+        return tuple(arc_into)
+
+    def grow_binomial(self, root: int, choose: Callable[[list[int]], int]) -> tuple[int, ...]:
+        """As `grow`, but a vertex takes one child per level, and enters the largest sets first.
+
+        A partial sum takes one addition at a time, so a reduction ends sooner up such a tree than up a star.
+        """
+        arc_into = [NOBODY] * len(self._out)
+        entered = [False] * len(self._outer)
+        self._enter(root, entered)
+        growing = [root]
+        while growing:
+            still = []
+            for vertex in growing:
+                if ways := [way for way in self._out[vertex] if not entered[way[2]]]:
+                    largest = max(self._size[outermost] for _, _, outermost in ways)
+                    heads = {arc: head for arc, head, outermost in ways if self._size[outermost] == largest}
+                    arc = choose(list(heads))
+                    arc_into[heads[arc]] = arc
+                    self._enter(heads[arc], entered)
+                    still += [vertex, heads[arc]]
+            growing = still
         return tuple(arc_into)
 
     def _enter(self, inner: int, entered: list[bool]) -> None:

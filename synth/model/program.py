@@ -3,7 +3,10 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from synth.model.collective import NOBODY
+from synth.model.topology import Topology
 
 # The operations by what they do. `nop` only waits.
 SENDS = frozenset({"s", "rcs", "rrs", "rrcs"})
@@ -52,18 +55,30 @@ class Protocol:
     payload_bytes: int  # the most that one message holds
     efficiency: float  # payload over bytes on the wire
     message_s: float  # flags and fences around each message, beyond the links' own latency
+    launch_s: float  # the fixed cost of a call
 
 
-# Depths and payloads are those of the runtimes' default buffers. The cost of a message is
-# NCCL's figure for one ring step over NVLink, less the 0.6 us that LL shows to be the wire's.
+# Depths and payloads are those of the runtimes' default buffers. The costs are NCCL's tuning
+# figures for a ring over NVLink, less the 0.6 us per step that LL shows to be the wire's.
 PROTOCOLS = {
     protocol.name: protocol
     for protocol in (
-        Protocol("Simple", 2, 2 * 2**20, 1.0, 2.8e-6),
-        Protocol("LL128", 8, 576_000, 120 / 128, 1.3e-6),
-        Protocol("LL", 8, 32 * 2**10, 0.5, 0.0),
+        Protocol("Simple", 2, 2 * 2**20, 1.0, 2.8e-6, 8.4e-6),
+        Protocol("LL128", 8, 576_000, 120 / 128, 1.3e-6, 14e-6),
+        Protocol("LL", 8, 32 * 2**10, 0.5, 0.0, 6.6e-6),
     )
 }
+
+
+def block_bytes_per_s(topology: Topology) -> float:
+    """What one thread block can move: a twelfth of the fastest GPU's links, and at least 24 GB/s.
+
+    This follows NCCL's per-channel figures of 24 GB/s for A100 (300 GB/s of links) and 38.7 for H100 (450).
+    """
+    rates = [(link.src, link.bytes_per_s) for link in topology.links if link.src < topology.gpus]
+    gpu, rate = np.array(rates).reshape(-1, 2).T
+    fastest = np.bincount(gpu.astype(int), rate).max(initial=0.0)
+    return max(24e9, min(float(fastest), 1e18) / 12)
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,0 +1,145 @@
+"""The first pass of lowering: which channel carries each transfer.
+
+A *lane* is a sending block, a channel and a receiving block. One block cannot fill a fast link and
+works strictly in order, so a busy pair of GPUs gets several lanes.
+"""
+
+import heapq
+import math
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+
+from synth.model.collective import Demand, Shape
+from synth.model.errors import NoScheduleError
+from synth.model.schedule import Schedule
+from synth.model.targets import Target
+
+_MOST_LANES = 32
+_MOST_BLOCKS = 216  # without a target's limit; more would change no prediction and slow the simulator
+
+
+class DoesNotFitError(NoScheduleError):
+    def __init__(self, target: Target, needed: int, limit: int, what: str) -> None:
+        super().__init__(
+            f"the schedule needs {needed:,} {what} and {target.name} allows {limit:,}: use --target plan"
+        )
+
+
+@dataclass(frozen=True)
+class Spread:
+    """How to spread transfers over lanes."""
+
+    lane_chunks: float = 0.0  # add lanes until none carries more chunks than this, or blocks run out
+    by_stage: bool = False  # give a lane consecutive transfers, which suits many passes, or else take turns
+
+
+@dataclass(frozen=True, eq=False)
+class Lanes:
+    channel: list[int]  # of each transfer of the schedule
+    channels: int
+    copy_blocks: int  # for the shard that a rank keeps
+
+
+@dataclass(eq=False)
+class _Connection:
+    """The transfers between one orbit of GPU pairs, whose ends are `ends`. A copy has no transfers and no peer."""
+
+    ends: list[int]
+    transfers: list[int]
+    chunks: int
+    lanes: int
+    most: int
+
+
+def keeps_own_shard(demand: Demand) -> bool:
+    """Whether an out-of-place call must copy a shard from a rank's input to its own output."""
+    return Shape.MERGE not in demand.collective.phases
+
+
+def assign_lanes(schedule: Schedule, target: Target, spread: Spread) -> Lanes:
+    symmetry, transfers = schedule.symmetry, schedule.transfers
+    _, src, dst, *_ = schedule.columns
+    src_rep, dst_rep = symmetry.representative[src].tolist(), symmetry.representative[dst].tolist()
+    far = symmetry.carry(dst, src, symmetry.representative[src]).tolist()
+    groups = defaultdict(list)
+    for index, transfer in enumerate(transfers):
+        groups[src_rep[index], far[index], transfer.route].append(index)
+
+    most = min(_MOST_LANES, target.max_channels)
+    # A transfer takes up to two steps, and its share of the nops that carry further dependencies.
+    per_block = target.max_steps // (2 if target.fused else 3)
+    connections = [
+        _Connection(
+            [src_rep[members[0]], dst_rep[members[0]]],
+            members,
+            sum(transfers[index].chunks for index in members),
+            min(most, math.ceil(len(members) / per_block)),
+            min(most, len(members)),
+        )
+        for members in groups.values()
+    ]
+    own = max(schedule.shares) * keeps_own_shard(schedule.demand)
+    copy = _Connection(symmetry.representatives, [], own, min(own, 1), min(own, most))
+    _add_lanes([*connections, copy], target, spread.lane_chunks)
+
+    per_pair: Counter[tuple[int, int]] = Counter()
+    for (rep, peer, _), connection in zip(groups, connections, strict=True):
+        per_pair[rep, peer] += connection.lanes
+    channel = [0] * len(transfers)
+    channels = _channel_count(connections, max(per_pair.values()), target)
+    crowd: dict[tuple[int, int], list[int]] = defaultdict(lambda: [0] * channels)
+    taken = defaultdict(set)
+    for (rep, peer, _), connection in zip(groups, connections, strict=True):
+        sending, receiving = crowd[0, connection.ends[0]], crowd[1, connection.ends[1]]
+        open_channels = sorted(set(range(channels)) - taken[rep, peer], key=lambda c: (max(sending[c], receiving[c]), c))
+        chosen = open_channels[: connection.lanes]
+        taken[rep, peer].update(chosen)
+        for c in chosen:
+            sending[c] += 1
+            receiving[c] += 1
+        for index, lane in zip(connection.transfers, _deal(schedule, connection, spread.by_stage), strict=True):
+            channel[index] = chosen[lane]
+    return Lanes(channel, channels, copy.lanes)
+
+
+def _add_lanes(connections: list[_Connection], target: Target, lane_chunks: float) -> None:
+    """Give the next lane to the connection whose lanes carry most, while both its ends have a block to spare."""
+    blocks: Counter[int] = Counter()
+    for connection in connections:
+        blocks.update(connection.ends * connection.lanes)
+    if max(blocks.values()) > target.resident_blocks:
+        raise DoesNotFitError(target, max(blocks.values()), target.resident_blocks, "thread blocks on one GPU")
+    budget = target.resident_blocks if target.exports else max(_MOST_BLOCKS, 2 * max(blocks.values()))
+    queue = sorted((-c.chunks / c.lanes, index) for index, c in enumerate(connections) if c.lanes)
+    while queue and -queue[0][0] > lane_chunks:
+        _, index = heapq.heappop(queue)
+        connection = connections[index]
+        needed = Counter(connection.ends)
+        if connection.lanes < connection.most and all(blocks[end] + needed[end] <= budget for end in needed):
+            blocks.update(needed)
+            connection.lanes += 1
+            heapq.heappush(queue, (-connection.chunks / connection.lanes, index))
+
+
+def _channel_count(connections: list[_Connection], most_lanes: int, target: Target) -> int:
+    """Enough channels that none is more than half full at either end, so that every lane finds one."""
+    lanes: Counter[tuple[int, int]] = Counter()
+    for connection in connections:
+        lanes.update(list(enumerate(connection.ends)) * connection.lanes)
+    needed = math.ceil(max(lanes.values()) / target.max_peers_per_channel)
+    if needed > target.max_channels:
+        raise DoesNotFitError(target, needed, target.max_channels, "channels")
+    return max(most_lanes, min(2 * needed - 1, target.max_channels))
+
+
+def _deal(schedule: Schedule, connection: _Connection, by_stage: bool) -> list[int]:
+    """The lane of each of the connection's transfers."""
+    sizes = [schedule.transfers[index].chunks for index in connection.transfers]
+    if by_stage:
+        return [position * connection.lanes // len(sizes) for position in range(len(sizes))]
+    lanes, loads = [], [(0, lane) for lane in range(connection.lanes)]
+    for size in sizes:
+        load, lane = loads[0]
+        heapq.heapreplace(loads, (load + size, lane))
+        lanes.append(lane)
+    return lanes

@@ -1,0 +1,139 @@
+"""The second pass of lowering: a rank's transfers become steps on buffers, with their dependencies.
+
+A block only sends, only receives or only copies, and every block keeps the schedule's one order.
+So the earliest unfinished transfer can always proceed, whatever a connection buffers.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from itertools import pairwise
+
+from synth.emit.lanes import DoesNotFitError, Lanes, keeps_own_shard
+from synth.model.collective import NOBODY, Shape
+from synth.model.program import Block, Gpu, Step
+from synth.model.schedule import Schedule, Transfer
+from synth.model.targets import Target
+
+Place = tuple[str, int]  # a buffer and an offset
+Position = tuple[int, int]  # a block and a step
+Chunk = tuple[int, int, int]  # owner, peer and index in the shard
+
+
+def lower(schedule: Schedule, lanes: Lanes, target: Target, in_place: bool, ranks: Iterable[int]) -> dict[int, Gpu]:
+    return {rank: _RankLowering(schedule, target, in_place, rank).run(lanes) for rank in ranks}
+
+
+class _RankLowering:
+    def __init__(self, schedule: Schedule, target: Target, in_place: bool, rank: int) -> None:
+        self.schedule, self.target, self.in_place, self.rank = schedule, target, in_place, rank
+        self.ids: dict[tuple[int, int, int, int], int] = {}  # (send, recv, channel, route) of each block
+        self.steps: list[list[Step]] = []
+        self.scratch = 0
+        self.staging: dict[tuple[int, int], Place] = {}
+        self.place: dict[Chunk, Place] = {}  # of the chunks that no longer are, or never were, in the input
+        # Hazards are kept by chunk and not by place, so they hold when the output overlays the input.
+        self.writer: dict[Chunk, Position] = {}
+        self.readers: dict[Chunk, list[Position]] = defaultdict(list)
+
+    def run(self, lanes: Lanes) -> Gpu:
+        for index, transfer in self.schedule.transfers_of(self.rank):
+            sends = transfer.src == self.rank
+            peers = (transfer.dst, NOBODY) if sends else (NOBODY, transfer.src)
+            block = self.ids.setdefault((*peers, lanes.channel[index], transfer.route), len(self.ids))
+            if block == len(self.steps):
+                self.steps.append([])
+            chunks = [(transfer.owner, transfer.peer, transfer.first + k) for k in range(transfer.chunks)]
+            (self._send if sends else self._receive)(block, transfer, chunks)
+        blocks = [
+            Block(send, recv, channel, tuple(steps), route)
+            for (send, recv, channel, route), steps in zip(self.ids, self.steps, strict=True)
+        ]
+        blocks += self._copies(lanes.copy_blocks)
+        self._check_limits(blocks)
+        whole, shard = self.schedule.chunks, max(self.schedule.shares)
+        sizes = [whole if is_whole else shard for is_whole in self.schedule.demand.whole_buffers]
+        return Gpu(sizes[0], sizes[1], self.scratch, tuple(blocks))
+
+    def _send(self, block: int, transfer: Transfer, chunks: list[Chunk]) -> None:
+        source = self.place.get(chunks[0]) or self._input(transfer)
+        position = self._add(block, "s", source, source, chunks, {self.writer.get(chunk) for chunk in chunks})
+        for chunk in chunks:
+            self.readers[chunk].append(position)
+
+    def _receive(self, block: int, transfer: Transfer, chunks: list[Chunk]) -> None:
+        held = self.place.get(chunks[0])
+        home = held or self._home(transfer)
+        waits = {self.writer.get(chunk) for chunk in chunks}
+        waits.update(reader for chunk in chunks for reader in self.readers.pop(chunk, ()))
+        if not transfer.reduce:
+            position = self._add(block, "r", home, home, chunks, waits)
+        elif self.target.fused:
+            position = self._add(block, "rrc", held or self._input(transfer), home, chunks, waits)
+        elif held or (self.in_place and home[0] == "o"):
+            if (block, len(chunks)) not in self.staging:
+                self.staging[block, len(chunks)] = self._allocate(len(chunks))
+            staged = self.staging[block, len(chunks)]
+            self._add(block, "r", staged, staged, chunks, set())
+            position = self._add(block, "re", staged, home, chunks, waits)
+        else:
+            self._add(block, "r", home, home, chunks, waits)
+            position = self._add(block, "re", self._input(transfer), home, chunks, set())
+        for k, chunk in enumerate(chunks):
+            self.writer[chunk], self.place[chunk] = position, (home[0], home[1] + k)
+
+    def _input(self, transfer: Transfer) -> Place:
+        return "i", self.schedule.offsets(transfer.owner, transfer.peer)[0] + transfer.first
+
+    def _home(self, transfer: Transfer) -> Place:
+        """The output if the chunks end on this rank, or else scratch. The input is never written."""
+        last = self.schedule.demand.collective.phases[-1]
+        if last is Shape.SPREAD or self.rank == (transfer.owner if last is Shape.MERGE else transfer.peer):
+            return "o", self.schedule.offsets(transfer.owner, transfer.peer)[1] + transfer.first
+        return self._allocate(transfer.chunks)
+
+    def _allocate(self, chunks: int) -> Place:
+        self.scratch += chunks
+        return "s", self.scratch - chunks
+
+    def _add(
+        self, block: int, op: str, src: Place, dst: Place, chunks: list[Chunk], waits: set[Position | None]
+    ) -> Position:
+        """Append a step that waits for the latest of `waits` in each other block. A step holds one wait."""
+        latest = dict(sorted(wait for wait in waits if wait and wait[0] != block))
+        for other, step in latest.items():
+            self.steps[other][step] = self.steps[other][step]._replace(signals=True)
+        *earlier, last = list(latest.items()) or [(NOBODY, NOBODY)]
+        steps = self.steps[block]
+        steps += [Step("nop", "i", NOBODY, "o", NOBODY, 0, *wait) for wait in earlier]
+        steps.append(Step(op, *src, *dst, len(chunks), *last))
+        return block, len(steps) - 1
+
+    def _copies(self, blocks: int) -> list[Block]:
+        demand, rank = self.schedule.demand, self.rank
+        peers = demand.members(demand.collective.peers)
+        peer = NOBODY if peers == [NOBODY] else rank
+        if self.in_place or not keeps_own_shard(demand) or not self.schedule.shares[rank] or peer not in peers:
+            return []
+        src, dst = self.schedule.offsets(rank, peer)
+        edges = [self.schedule.shares[rank] * k // blocks for k in range(blocks + 1)]
+        most = self.target.max_count
+        return [
+            Block(
+                NOBODY,
+                NOBODY,
+                0,
+                tuple(Step("cpy", "i", src + k, "o", dst + k, min(most, end - k)) for k in range(start, end, most)),
+            )
+            for start, end in pairwise(edges)
+        ]
+
+    def _check_limits(self, blocks: list[Block]) -> None:
+        target, steps = self.target, [len(block.steps) for block in blocks]
+        elements = 1 + self.schedule.demand.ranks + len(blocks) + sum(steps)
+        for needed, limit, what in (
+            (max(steps), target.max_steps, "steps in one thread block"),
+            (elements, target.max_elements, "XML elements for one GPU"),
+            (max(self.scratch, self.schedule.chunks), target.max_offset + 1, "chunks in one buffer"),
+        ):
+            if needed > limit:
+                raise DoesNotFitError(target, needed, limit, what)

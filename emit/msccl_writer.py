@@ -1,0 +1,30 @@
+"""A program as MSCCL XML, in the narrow syntax that the runtimes' own parser accepts."""
+
+from synth.model.program import Program
+from synth.model.targets import Target
+
+
+def to_xml(program: Program, target: Target) -> str:
+    # The original loader's maxBytes is exclusive. The others' is inclusive.
+    max_bytes = program.max_bytes + (not target.directory)
+    lines = [
+        f'<algo name="{program.name}" proto="{program.protocol.name}" nchannels="{program.channels}"'
+        f' nchunksperloop="{program.chunks}" ngpus="{program.ranks}"'
+        f' coll="{dict(target.spellings)[program.collective]}" inplace="{program.in_place:d}"'
+        f' outofplace="{program.out_of_place:d}" minBytes="{program.min_bytes}" maxBytes="{max_bytes}">'
+    ]
+    for rank, gpu in program.gpus.items():
+        lines.append(
+            f'  <gpu id="{rank}" i_chunks="{gpu.input_chunks}" o_chunks="{gpu.output_chunks}"'
+            f' s_chunks="{gpu.scratch_chunks}">'
+        )
+        for number, block in enumerate(gpu.blocks):
+            lines.append(f'    <tb id="{number}" send="{block.send}" recv="{block.recv}" chan="{block.channel}">')
+            lines += [
+                f'      <step s="{s}" type="{op}" srcbuf="{src}" srcoff="{src_at}" dstbuf="{dst}" dstoff="{dst_at}"'
+                f' cnt="{chunks}" depid="{other}" deps="{step}" hasdep="{signals:d}"/>'
+                for s, (op, src, src_at, dst, dst_at, chunks, other, step, signals) in enumerate(block.steps)
+            ]
+            lines.append("    </tb>")
+        lines.append("  </gpu>")
+    return "\n".join([*lines, "</algo>", ""])

@@ -1,0 +1,45 @@
+"""Dependencies as the runtime resolves them: by counting steps, and only on steps that signal."""
+
+from bisect import bisect_left
+
+from synth.model.collective import NOBODY
+from synth.model.program import Gpu, Step
+
+NEVER = 2**31
+
+Waits = tuple[tuple[int, int], ...]
+
+
+def numbered_steps(gpu: Gpu) -> list[list[tuple[Step, Waits]]]:
+    """Each block's steps without its nops, with the (block, index among those steps) that each waits for.
+
+    A waiter is released by the first signalling step whose number is at least the one that it names.
+    The index is NEVER if there is none.
+    """
+    numbers: list[list[int]] = []
+    indices: list[list[int]] = []
+    for block in gpu.blocks:
+        numbers.append([])
+        indices.append([])
+        number = index = 0
+        for step in block.steps:
+            if step.op != "nop" and step.signals:
+                numbers[-1].append(number)
+                indices[-1].append(index)
+            number += step.op != "nop" or step.wait_block > NOBODY
+            index += step.op != "nop"
+        indices[-1].append(NEVER)
+
+    resolved: list[list[tuple[Step, Waits]]] = []
+    for own, block in enumerate(gpu.blocks):
+        resolved.append([])
+        waits: Waits = ()
+        for step in block.steps:
+            if step.wait_block >= len(gpu.blocks):
+                waits += ((own, NEVER),)
+            elif (other := step.wait_block) > NOBODY:
+                waits += ((other, indices[other][bisect_left(numbers[other], step.wait_step)]),)
+            if step.op != "nop":
+                resolved[-1].append((step, waits))
+                waits = ()
+    return resolved

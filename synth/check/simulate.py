@@ -1,0 +1,173 @@
+"""The predicted time of a lowered program. docs/model.md states the model."""
+
+import heapq
+import math
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from synth.check.connections import Connections, Machine
+from synth.check.numbering import numbered_steps
+from synth.check.sharing import FairShares
+from synth.model.collective import NOBODY
+from synth.model.errors import FaultyFileError
+from synth.model.program import RECEIVES, SENDS, Gpu, Protocol
+
+_MOST_MESSAGES = 40_000  # past this, fewer passes are run and the steady state is extended
+_RATE_UPDATES = 1500  # rates are shared out afresh no more often than this, over the link time
+_WAITING = -1.0
+
+
+@dataclass(frozen=True)
+class Prediction:
+    size_bytes: int
+    time_s: float
+    link_time_s: float  # the busiest resource's time, with no latency and no waiting
+    messages: int  # how many were simulated: a measure of the work
+
+    @property
+    def time_us(self) -> float:
+        return self.time_s * 1e6
+
+    @property
+    def algbw_GBps(self) -> float:
+        return self.size_bytes / self.time_s / 1e9
+
+    @property
+    def link_algbw_GBps(self) -> float:
+        return self.size_bytes / self.link_time_s / 1e9 if self.link_time_s else math.inf
+
+
+class Simulator:
+    """One program on one machine, at any size and protocol."""
+
+    def __init__(self, gpus: dict[int, Gpu], chunks: int, machine: Machine) -> None:
+        self.chunks, self.connections = chunks, Connections(gpus, machine)
+        self.steps = [steps for gpu in gpus.values() for steps in numbered_steps(gpu)]
+        self.shares = FairShares(self.connections.busy, self.connections.block_bytes_per_s)
+
+    def predict(self, size_bytes: int, protocol: Protocol, depth: int | None = None) -> Prediction:
+        """`depth` overrides the number of messages that a connection buffers."""
+        chunk_bytes, payload = size_bytes / self.chunks, protocol.payload_bytes
+        link_s = self.connections.link_s_per_chunk_byte
+        per_message = min(71, max(1, int(payload // math.ceil(chunk_bytes))))
+        messages = sum(-(-step.chunks // per_message) for steps in self.steps for step, _ in steps if step.op in SENDS)
+        passes, most = math.ceil(chunk_bytes / payload), max(4, _MOST_MESSAGES // max(messages, 1))
+
+        def run(slices: list[float]) -> float:
+            tick_s = link_s * sum(slices) / protocol.efficiency / _RATE_UPDATES
+            return _Run(self, protocol, depth or protocol.depth, slices, per_message).finish_s(tick_s)
+
+        if passes <= most:
+            time_s = run([payload] * (passes - 1) + [chunk_bytes - payload * (passes - 1)])
+        else:
+            few, more = most // 3, most - most // 3
+            early_s, late_s = run([payload] * few), run([payload] * more)
+            pass_s = max((late_s - early_s) / (more - few), link_s * payload / protocol.efficiency)
+            time_s = late_s + pass_s * (chunk_bytes / payload - more)
+        return Prediction(size_bytes, protocol.launch_s + time_s, link_s * chunk_bytes, messages * min(passes, most))
+
+
+class _Run:
+    """Each block is a generator that yields when to resume it, or _WAITING if another will wake it."""
+
+    def __init__(self, program: Simulator, protocol: Protocol, depth: int, slices: list[float], group: int) -> None:
+        self.program, self.protocol, self.depth, self.slices, self.group = program, protocol, depth, slices, group
+        self.links = links = program.connections
+        count, blocks = len(links.sender), len(links.blocks)
+        self.outbound = dict(zip(links.sender, range(count), strict=True))
+        self.inbound = dict(zip(links.receiver, range(count), strict=True))
+        self.fifo: list[deque[tuple[float, float]]] = [deque() for _ in range(count)]  # first and last byte
+        self.wants_message, self.wants_room = [False] * count, [False] * count
+        self.progress = [(0, NOBODY)] * blocks
+        self.waiters: list[list[tuple[tuple[int, int], int]]] = [[] for _ in range(blocks)]
+        self.events = [(0.0, block) for block in range(blocks)]
+        self.now = self.horizon = 0.0
+        self.rate, self.finish, self.pending = np.zeros(count), np.full(count, math.inf), np.zeros(count)
+
+    def finish_s(self, tick_s: float) -> float:
+        """Between updates a connection keeps its rate, and one that had none waits for the next update."""
+        blocks = [self._block(block) for block in range(len(self.links.blocks))]
+        events, running = self.events, len(blocks)
+        while running:
+            start, sending = self.horizon, self.pending > 0
+            self.rate = self.program.shares.rates(sending)
+            self.finish = np.where(sending, start + self.pending / np.maximum(self.rate, 1e-300), math.inf)
+            soonest = min(events[0][0] if events else math.inf, self.finish.min(initial=math.inf))
+            if soonest == math.inf:
+                raise FaultyFileError("the program deadlocks, so it has no time")
+            self.horizon = max(soonest, start + tick_s) * (1 + 1e-12)
+            self.pending = np.zeros(len(sending))
+            for connection in np.flatnonzero(self.finish <= self.horizon).tolist():
+                heapq.heappush(events, (float(self.finish[connection]), self.links.sender[connection]))
+                self.finish[connection] = math.inf
+            while events and events[0][0] <= self.horizon:
+                self.now, block = heapq.heappop(events)
+                resume = next(blocks[block], None)
+                if resume is None:
+                    running -= 1
+                elif resume != _WAITING:
+                    heapq.heappush(events, (resume, block))
+            unfinished = self.finish < math.inf
+            self.pending[unfinished] = (self.finish[unfinished] - self.horizon) * self.rate[unfinished]
+        return self.now
+
+    def _block(self, block: int) -> Iterator[float]:
+        first = self.links.first_block[block]
+        for lap, slice_bytes in enumerate(self.slices):
+            for index, (step, waits) in enumerate(self.program.steps[block]):
+                for other, needed in waits:
+                    if self.progress[first + other] < (lap, needed):
+                        heapq.heappush(self.waiters[first + other], ((lap, needed), block))
+                        yield _WAITING
+                for done in range(0, step.chunks, self.group):
+                    yield from self._message(block, step.op, slice_bytes * min(self.group, step.chunks - done))
+                self.progress[block], waiters = (lap, index), self.waiters[block]
+                while waiters and waiters[0][0] <= (lap, index):
+                    heapq.heappush(self.events, (self.now, heapq.heappop(waiters)[1]))
+
+    def _message(self, block: int, op: str, size: float) -> Iterator[float]:
+        if op not in SENDS and op not in RECEIVES:
+            yield self.now + size / self.links.block_bytes_per_s
+            return
+        size /= self.protocol.efficiency
+        if op in RECEIVES:
+            inbound, ready = self.inbound.get(block, NOBODY), self.now
+            if inbound == NOBODY:
+                yield _WAITING
+            if not self.fifo[inbound]:
+                self.wants_message[inbound] = True
+                yield _WAITING
+            first_byte, last_byte = self.fifo[inbound][0]
+            # A plain receive drains the message while it is still arriving.
+            drained = 0.0 if op in SENDS else max(ready, first_byte) + size / self.links.block_bytes_per_s
+            yield max(self.now, last_byte, drained)
+        if op in SENDS:
+            yield from self._send(self.outbound[block], size)
+        if op in RECEIVES:
+            self.fifo[inbound].popleft()
+            if self.wants_room[inbound]:
+                self.wants_room[inbound] = False
+                heapq.heappush(self.events, (self.now, self.links.sender[inbound]))
+
+    def _send(self, connection: int, size: float) -> Iterator[float]:
+        if len(self.fifo[connection]) >= self.depth:
+            self.wants_room[connection] = True
+            yield _WAITING
+        start, rate = self.now, float(self.rate[connection])
+        if not rate:
+            self.pending[connection] = size
+            yield _WAITING
+        elif start + size / rate > self.horizon:
+            self.finish[connection] = start + size / rate
+            yield _WAITING
+        else:
+            yield start + size / rate
+        delay_s = self.protocol.message_s + self.links.latency_s[connection]
+        self.fifo[connection].append((start + delay_s, self.now + delay_s))
+        if self.wants_message[connection]:
+            self.wants_message[connection] = False
+            heapq.heappush(self.events, (self.now + delay_s, self.links.receiver[connection]))
+        yield self.now + self.protocol.message_s

@@ -1,0 +1,80 @@
+"""What each runtime accepts. The figures come from the loaders' sources; see docs/targets.md."""
+
+from dataclasses import dataclass, replace
+
+from synth.model.errors import unknown
+from synth.model.program import PROTOCOLS, Protocol
+from synth.model.routes import Routing
+
+UNLIMITED = 2**31
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    routing: Routing
+    spellings: tuple[tuple[str, str], ...] = ()  # (our name for a collective, the loader's)
+    protocols: tuple[Protocol, ...] = tuple(PROTOCOLS.values())
+    max_steps: int = UNLIMITED  # per block
+    max_blocks: int = UNLIMITED  # per GPU, as the loader checks it
+    resident_blocks: int = UNLIMITED  # blocks spin while they wait, so all must fit on the GPU at once
+    max_channels: int = UNLIMITED
+    max_peers_per_channel: int = UNLIMITED
+    max_count: int = UNLIMITED  # chunks per step
+    max_offset: int = UNLIMITED
+    max_elements: int = UNLIMITED  # per rank: 1 + ranks + its blocks + its steps
+    max_files: int = UNLIMITED
+    fused: bool = True  # runs rcs, rrs, rrc and rrcs
+    directory: bool = False  # scans a folder, and needs outofplace, minBytes and an inclusive maxBytes
+
+    @property
+    def exports(self) -> bool:
+        return bool(self.spellings)
+
+
+_SAME = ("allgather", "allreduce", "alltoall", "broadcast", "reduce")
+_MSCCL = Target(
+    "msccl",
+    Routing.ONE_NIC,
+    (*zip(_SAME, _SAME, strict=True), ("reducescatter", "reduce_scatter")),
+    max_steps=256,
+    max_blocks=216,
+    resident_blocks=108,
+    max_channels=32,
+    max_peers_per_channel=32,
+    max_count=71,
+    max_offset=32767,
+    max_elements=4095,
+    max_files=4,
+)
+_AZURE = replace(
+    _MSCCL,
+    name="msccl-azure",
+    routing=Routing.NEAR_NICS,
+    spellings=tuple((name, name) for name in (*_SAME, "reducescatter", "gather", "scatter")),
+    max_steps=64,
+    max_blocks=1024,
+    max_files=1024,
+    directory=True,
+)
+_RCCL = replace(
+    _AZURE,
+    name="rccl",
+    protocols=(
+        PROTOCOLS["Simple"],
+        replace(PROTOCOLS["LL128"], payload_bytes=50_176),
+        replace(PROTOCOLS["LL"], payload_bytes=16 * 2**10),
+    ),
+    max_blocks=64,
+    resident_blocks=64,
+    fused=False,
+)
+PLAN = Target("plan", Routing.NEAR_NICS, protocols=(PROTOCOLS["Simple"],))
+TARGETS = {target.name: target for target in (_MSCCL, _AZURE, _RCCL, PLAN)}
+
+
+def target_named(name: str) -> Target:
+    target = TARGETS.get(name.strip().lower().replace("_", "-"))
+    if target is None:
+        raise unknown("target", name, TARGETS)
+    return target
