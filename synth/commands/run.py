@@ -18,7 +18,7 @@ from synth.runtime.trial import BACKENDS, DTYPE_BYTES, OPS, Trial, require_torch
     "sizes",
     multiple=True,
     metavar="SIZE",
-    help="Size of the whole buffer; may be repeated. By default each schedule's own, up to 256MiB over all ranks.",
+    help="The whole buffer; may be repeated. By default each schedule's own, up to 256MiB over all ranks.",
 )
 @click.option("--dtype", type=click.Choice(list(DTYPE_BYTES), case_sensitive=False), default=Trial.dtype)
 @click.option("--op", type=click.Choice(OPS, case_sensitive=False), default=Trial.op, help="The reduction.")

@@ -9,7 +9,7 @@ from synth.model.errors import FaultyFileError, InputError, SynthError
 from synth.runtime.errors import communicating
 
 NOTE_BYTES = 384
-_KINDS = (str, InputError, FaultyFileError)
+_KINDS: tuple[type, ...] = (str, InputError, FaultyFileError)
 
 
 def agree(note: str | SynthError, topic: str, group: dist.ProcessGroup, device: torch.device) -> None:

@@ -54,7 +54,7 @@ class Call:
             self.program.scratch_elements,
         ]
         spare_input, spare_output, scratch = workspace.carve(lengths, request.dtype, request.device)
-        self._buffers = [
+        self._buffers: list[torch.Tensor] = [
             spare_input if self._copies_in else source,
             spare_output if self._copies_out else target,
             scratch,

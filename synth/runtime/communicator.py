@@ -10,7 +10,7 @@ import torch.distributed as dist
 from synth.model.errors import InputError, SynthError, quote
 from synth.runtime.agreement import agree
 from synth.runtime.catalog import CACHED_SIZES, Catalog, PlanSource
-from synth.runtime.lane import Lane, Work
+from synth.runtime.lane import Work, lane_of
 from synth.runtime.reductions import OpLike
 from synth.runtime.request import Operand, Request
 
@@ -36,7 +36,7 @@ class Communicator:
             )
         self.rank, self.size = self.group.rank(), self.group.size()
         self._backends = dict(entry.split(":") for entry in dist.get_backend_config(self.group).split(","))
-        self._lane = Lane.of(self.group)
+        self._lane = lane_of(self.group)
         self._agreed: deque[str] = deque(maxlen=CACHED_SIZES)
         try:
             note: str | SynthError = self._load(plans, slices)

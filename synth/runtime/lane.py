@@ -34,18 +34,12 @@ class Work:
 class Lane:
     """Runs a group's calls one after another: on a thread for CPU tensors, on a stream for CUDA tensors."""
 
-    _of_group: "weakref.WeakKeyDictionary[dist.ProcessGroup, Lane]" = weakref.WeakKeyDictionary()
-
     def __init__(self) -> None:
         self._workspace = Workspace()
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "synth")
         self._latest: concurrent.futures.Future[None] | None = None
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
         self._failure: str | None = None
-
-    @classmethod
-    def of(cls, group: dist.ProcessGroup) -> "Lane":
-        return cls._of_group.setdefault(group, cls())
 
     def check(self) -> None:
         """After a call stopped half-way, its messages could be taken for those of the next."""
@@ -99,3 +93,11 @@ class Lane:
         except BaseException as error:
             self._failure = first_line(error)
             raise
+
+
+_LANES: weakref.WeakKeyDictionary[dist.ProcessGroup, Lane] = weakref.WeakKeyDictionary()
+
+
+def lane_of(group: dist.ProcessGroup) -> Lane:
+    """All communicators on a group share one lane, which lasts as long as the group."""
+    return _LANES.setdefault(group, Lane())

@@ -4,7 +4,8 @@ import hashlib
 import re
 from importlib import resources
 
-_IMPORT = re.compile(r"^(\s*from )synth\.(\w+)\.(\w+)(?= import )", re.MULTILINE)
+# Both forms in use: `from synth.model.plan import ...` and `from synth.model import fields`.
+_IMPORT = re.compile(r"^( *from )synth(\.(\w+)(?:\.| import )(\w+))", re.MULTILINE)
 _ENTRY_POINTS = ("runtime.__init__", "runtime.script")
 
 _SCRIPT = '''\
@@ -72,7 +73,7 @@ def launcher_script(plan_file_name: str) -> str:
     blocks = []
     for name, source in sources.items():
         assert "'''" not in source, f"{name} cannot be quoted"
-        renamed = _IMPORT.sub(rf"\1{package}.\2.\3", source)
+        renamed = _IMPORT.sub(rf"\1{package}\2", source)
         blocks.append(f"_SOURCES[_PACKAGE + \".{name}\"] = r'''{renamed}'''\n")
     return _SCRIPT.format(plan=ascii(plan_file_name), package=package, sources="\n".join(blocks))
 
@@ -86,5 +87,5 @@ def _needed_sources() -> dict[str, str]:
         if name not in sources:
             package, module = name.split(".")
             sources[name] = (resources.files(f"synth.{package}") / f"{module}.py").read_text("utf-8")
-            wanted += [f"{match[2]}.{match[3]}" for match in _IMPORT.finditer(sources[name])]
+            wanted += [f"{match[3]}.{match[4]}" for match in _IMPORT.finditer(sources[name])]
     return dict(sorted(sources.items()))

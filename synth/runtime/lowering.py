@@ -25,10 +25,10 @@ class Kind(Enum):
 
 
 class Place(NamedTuple):
-    """In the input or output, the part numbered `index`. In scratch, chunk `origin` is in slot `index`."""
+    """In the input or output, `position` is a part. In scratch, it is the slot of chunk `origin`."""
 
     buffer: Buffer
-    index: int
+    position: int
     origin: int = 0
 
 

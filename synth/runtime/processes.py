@@ -52,11 +52,15 @@ def run_ranks(
         except OSError as error:
             raise CommunicationError(f"cannot start {ranks} processes: {error}") from None
         finally:
-            for process in started.values():
-                process.kill()
-            for pipe, process in started.items():
-                process.join()
-                pipe.close()
+            _end(started)
+
+
+def _end(started: dict[Connection, BaseProcess]) -> None:
+    for process in started.values():
+        process.kill()
+    for pipe, process in started.items():
+        process.join()
+        pipe.close()
 
 
 def _collect(started: dict[Connection, BaseProcess]) -> list[Any]:

@@ -3,13 +3,14 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
+from typing import TypeAlias
 
 import torch
 from torch.distributed import ReduceOp
 
 from synth.model.errors import InputError, unknown
 
-OpLike = ReduceOp | ReduceOp.RedOpType | str
+OpLike: TypeAlias = ReduceOp | ReduceOp.RedOpType | str
 
 
 @dataclass(frozen=True)
@@ -39,9 +40,8 @@ REDUCTIONS = {
 
 
 def reduction_for(op: OpLike, dtype: torch.dtype) -> Reduction:
-    if isinstance(op, ReduceOp):
-        op = op.op
-    name = (op.name if isinstance(op, ReduceOp.RedOpType) else str(op)).lower()
+    kind = getattr(op, "op", op)  # ReduceOp(ReduceOp.SUM) wraps ReduceOp.SUM
+    name = str(getattr(kind, "name", kind)).lower()
     if name not in REDUCTIONS:
         raise unknown("reduction", name, REDUCTIONS)
     if not _is_defined(name, dtype):

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import torch
 
@@ -11,7 +12,7 @@ from synth.runtime.lowering import buffer_parts, reduces
 from synth.runtime.reductions import OpLike, Reduction, reduction_for
 from synth.runtime.steps import Program
 
-Operand = torch.Tensor | Sequence[torch.Tensor] | None
+Operand: TypeAlias = torch.Tensor | Sequence[torch.Tensor] | None
 
 
 @dataclass(frozen=True, eq=False)

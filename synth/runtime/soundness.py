@@ -45,10 +45,7 @@ def _check_symmetry(symmetry: Symmetry) -> None:
 def _check_shares(schedule: Schedule) -> None:
     demand, shares = schedule.demand, np.array(schedule.shares)
     owned = shares[demand.members(demand.collective.owners)]
-    if demand.collective.sharded:
-        covered = (owned == shares.max()).all()
-    else:
-        covered = owned.sum() == shares.sum()
+    covered = (owned == shares.max()).all() if demand.collective.sharded else owned.sum() == shares.sum()
     if not covered or not shares.any():
         raise FaultyFileError("the shares do not cover the buffer")
     moves_root = demand.root is not None and len(schedule.symmetry) > 1

@@ -16,6 +16,7 @@ from synth.runtime.lowering import Buffer, Kind, Lowered, Place
 ALIGNMENT_BYTES = 16  # the widest load of a GPU thread
 MIN_MESSAGE_BYTES = 4096
 MAX_SLICES = 1024
+LAG = 2
 STEP_COST_S, MESSAGE_COST_S = 100e-6, 50e-6  # the host's time to issue a group, and each entry of it
 
 
@@ -78,7 +79,7 @@ def pipeline(lowered: Lowered, part_elements: int, element_bytes: int, slices: i
             if spans[0].start < spans[0].stop:
                 needs = tuple(base + need for need in operation.needs)
                 task = Task(operation.kind, base + index, spans, needs, operation.peer)
-                steps[piece + operation.round].add(task)
+                steps[piece + LAG * operation.round].add(task)
     return Program(dict(sorted(steps.items())), slices * lowered.scratch_chunks * cuts.slot_elements)
 
 
@@ -98,10 +99,10 @@ class _Cuts:
 
     def span(self, place: Place, piece: int, chunks: range) -> Span:
         if place.buffer is Buffer.SCRATCH:
-            slot = piece * self.lowered.scratch_chunks + place.index
+            slot = piece * self.lowered.scratch_chunks + place.position
             shift = slot * self.slot_elements - self._start(piece, place.origin)
         else:
-            shift = place.index * self.part_elements
+            shift = place.position * self.part_elements
         return Span(
             place.buffer, shift + self._start(piece, chunks.start), shift + self._start(piece, chunks.stop)
         )

@@ -1,12 +1,17 @@
 """Drives a call over torch.distributed, with one group of untagged sends and receives per step."""
 
+import contextlib
 from dataclasses import dataclass
+from datetime import timedelta
 
+import torch
 import torch.distributed as dist
 
 from synth.runtime.call import Call
 from synth.runtime.errors import communicating
 from synth.runtime.steps import Step
+
+UNUSED_TAG = 2**31 - 1
 
 
 @dataclass
@@ -30,9 +35,20 @@ def drive(call: Call, group: dist.ProcessGroup) -> None:
             if step.receives or step.sends:
                 _post(call, step, group)
         call.end()
-    finally:
-        # Dropping gloo's requests withdraws them, so nothing lands in the caller's tensors after an error.
-        call.in_flight.clear()
+    except BaseException:
+        if call.request.device.type == "cpu":
+            _hang_up(group)
+        raise
+
+
+def _hang_up(group: dist.ProcessGroup) -> None:
+    """Close this rank's connections: its peers then fail at once, and nothing more lands in its tensors.
+
+    gloo has no call for that, but it does so when a receive times out, and nobody sends with this tag.
+    """
+    for peer in set(range(group.size())) - {group.rank()}:
+        with contextlib.suppress(RuntimeError):
+            group.recv([torch.empty(1, device="cpu")], peer, UNUSED_TAG).wait(timedelta(milliseconds=1))
 
 
 def _post(call: Call, step: Step, group: dist.ProcessGroup) -> None:
