@@ -31,6 +31,7 @@ class Spread:
 
     lane_chunks: float = 0.0  # add lanes until none carries more chunks than this, or blocks run out
     by_stage: bool = False  # give a lane consecutive transfers, which suits many passes, or else take turns
+    merge: bool = False  # send neighbouring shards that leave together as one message
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +39,7 @@ class Lanes:
     channel: list[int]  # of each transfer of the schedule
     channels: int
     copy_blocks: int  # for the shard that a rank keeps
+    merge: bool
 
 
 @dataclass(eq=False)
@@ -91,15 +93,19 @@ def assign_lanes(schedule: Schedule, target: Target, spread: Spread) -> Lanes:
     taken = defaultdict(set)
     for (rep, peer, _), connection in zip(groups, connections, strict=True):
         sending, receiving = crowd[0, connection.ends[0]], crowd[1, connection.ends[1]]
-        open_channels = sorted(set(range(channels)) - taken[rep, peer], key=lambda c: (max(sending[c], receiving[c]), c))
+        open_channels = sorted(
+            set(range(channels)) - taken[rep, peer], key=lambda c: (max(sending[c], receiving[c]), c)
+        )
         chosen = open_channels[: connection.lanes]
         taken[rep, peer].update(chosen)
         for c in chosen:
             sending[c] += 1
             receiving[c] += 1
-        for index, lane in zip(connection.transfers, _deal(schedule, connection, spread.by_stage), strict=True):
+        for index, lane in zip(
+            connection.transfers, _deal(schedule, connection, spread.by_stage), strict=True
+        ):
             channel[index] = chosen[lane]
-    return Lanes(channel, channels, copy.lanes)
+    return Lanes(channel, channels, copy.lanes, spread.merge)
 
 
 def _add_lanes(connections: list[_Connection], target: Target, lane_chunks: float) -> None:
@@ -108,7 +114,9 @@ def _add_lanes(connections: list[_Connection], target: Target, lane_chunks: floa
     for connection in connections:
         blocks.update(connection.ends * connection.lanes)
     if max(blocks.values()) > target.resident_blocks:
-        raise DoesNotFitError(target, max(blocks.values()), target.resident_blocks, "thread blocks on one GPU")
+        raise DoesNotFitError(
+            target, max(blocks.values()), target.resident_blocks, "thread blocks on one GPU"
+        )
     budget = target.resident_blocks if target.exports else max(_MOST_BLOCKS, 2 * max(blocks.values()))
     queue = sorted((-c.chunks / c.lanes, index) for index, c in enumerate(connections) if c.lanes)
     while queue and -queue[0][0] > lane_chunks:

@@ -1,4 +1,4 @@
-"""The second pass of lowering: a rank's transfers become steps on buffers, with their dependencies.
+"""The last pass of lowering: a rank's messages become steps on buffers, with their dependencies.
 
 A block only sends, only receives or only copies, and every block keeps the schedule's one order.
 So the earliest unfinished transfer can always proceed, whatever a connection buffers.
@@ -9,7 +9,8 @@ from collections.abc import Iterable
 from itertools import pairwise
 
 from synth.emit.lanes import DoesNotFitError, Lanes, keeps_own_shard
-from synth.model.collective import NOBODY, Shape
+from synth.emit.messages import messages_of, output_offset
+from synth.model.collective import NOBODY
 from synth.model.program import Block, Gpu, Step
 from synth.model.schedule import Schedule, Transfer
 from synth.model.targets import Target
@@ -19,7 +20,9 @@ Position = tuple[int, int]  # a block and a step
 Chunk = tuple[int, int, int]  # owner, peer and index in the shard
 
 
-def lower(schedule: Schedule, lanes: Lanes, target: Target, in_place: bool, ranks: Iterable[int]) -> dict[int, Gpu]:
+def lower(
+    schedule: Schedule, lanes: Lanes, target: Target, in_place: bool, ranks: Iterable[int]
+) -> dict[int, Gpu]:
     return {rank: _RankLowering(schedule, target, in_place, rank).run(lanes) for rank in ranks}
 
 
@@ -36,13 +39,14 @@ class _RankLowering:
         self.readers: dict[Chunk, list[Position]] = defaultdict(list)
 
     def run(self, lanes: Lanes) -> Gpu:
-        for index, transfer in self.schedule.transfers_of(self.rank):
+        for index, run in messages_of(self.schedule, lanes, self.target, self.rank):
+            transfer = run[0]
             sends = transfer.src == self.rank
             peers = (transfer.dst, NOBODY) if sends else (NOBODY, transfer.src)
             block = self.ids.setdefault((*peers, lanes.channel[index], transfer.route), len(self.ids))
             if block == len(self.steps):
                 self.steps.append([])
-            chunks = [(transfer.owner, transfer.peer, transfer.first + k) for k in range(transfer.chunks)]
+            chunks = [(part.owner, part.peer, part.first + k) for part in run for k in range(part.chunks)]
             (self._send if sends else self._receive)(block, transfer, chunks)
         blocks = [
             Block(send, recv, channel, tuple(steps), route)
@@ -62,7 +66,7 @@ class _RankLowering:
 
     def _receive(self, block: int, transfer: Transfer, chunks: list[Chunk]) -> None:
         held = self.place.get(chunks[0])
-        home = held or self._home(transfer)
+        home = held or self._output(transfer) or self._allocate(len(chunks))
         waits = {self.writer.get(chunk) for chunk in chunks}
         waits.update(reader for chunk in chunks for reader in self.readers.pop(chunk, ()))
         if not transfer.reduce:
@@ -84,12 +88,10 @@ class _RankLowering:
     def _input(self, transfer: Transfer) -> Place:
         return "i", self.schedule.offsets(transfer.owner, transfer.peer)[0] + transfer.first
 
-    def _home(self, transfer: Transfer) -> Place:
-        """The output if the chunks end on this rank, or else scratch. The input is never written."""
-        last = self.schedule.demand.collective.phases[-1]
-        if last is Shape.SPREAD or self.rank == (transfer.owner if last is Shape.MERGE else transfer.peer):
-            return "o", self.schedule.offsets(transfer.owner, transfer.peer)[1] + transfer.first
-        return self._allocate(transfer.chunks)
+    def _output(self, transfer: Transfer) -> Place | None:
+        """Chunks that do not end on this rank go to scratch. The input is never written."""
+        offset = output_offset(self.schedule, transfer)
+        return None if offset is None else ("o", offset)
 
     def _allocate(self, chunks: int) -> Place:
         self.scratch += chunks
@@ -112,7 +114,12 @@ class _RankLowering:
         demand, rank = self.schedule.demand, self.rank
         peers = demand.members(demand.collective.peers)
         peer = NOBODY if peers == [NOBODY] else rank
-        if self.in_place or not keeps_own_shard(demand) or not self.schedule.shares[rank] or peer not in peers:
+        if (
+            self.in_place
+            or not keeps_own_shard(demand)
+            or not self.schedule.shares[rank]
+            or peer not in peers
+        ):
             return []
         src, dst = self.schedule.offsets(rank, peer)
         edges = [self.schedule.shares[rank] * k // blocks for k in range(blocks + 1)]
@@ -122,7 +129,10 @@ class _RankLowering:
                 NOBODY,
                 NOBODY,
                 0,
-                tuple(Step("cpy", "i", src + k, "o", dst + k, min(most, end - k)) for k in range(start, end, most)),
+                tuple(
+                    Step("cpy", "i", src + k, "o", dst + k, min(most, end - k))
+                    for k in range(start, end, most)
+                ),
             )
             for start, end in pairwise(edges)
         ]

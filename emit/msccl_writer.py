@@ -19,7 +19,9 @@ def to_xml(program: Program, target: Target) -> str:
             f' s_chunks="{gpu.scratch_chunks}">'
         )
         for number, block in enumerate(gpu.blocks):
-            lines.append(f'    <tb id="{number}" send="{block.send}" recv="{block.recv}" chan="{block.channel}">')
+            lines.append(
+                f'    <tb id="{number}" send="{block.send}" recv="{block.recv}" chan="{block.channel}">'
+            )
             lines += [
                 f'      <step s="{s}" type="{op}" srcbuf="{src}" srcoff="{src_at}" dstbuf="{dst}" dstoff="{dst_at}"'
                 f' cnt="{chunks}" depid="{other}" deps="{step}" hasdep="{signals:d}"/>'

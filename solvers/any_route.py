@@ -24,7 +24,9 @@ def with_cheaper_routes(network: Network, weights: Floats) -> Network | None:
     out: list[list[tuple[int, int, int]]] = [[] for _ in topology.vertices]
     for index, link in enumerate(topology.links):
         out[link.src].append((index, link.dst, int(cost[index])))
-    found = [row for src in range(topology.gpus) for row in _cheaper_from(topology, out, src, known[src].tolist())]
+    found = [
+        row for src in range(topology.gpus) for row in _cheaper_from(topology, out, src, known[src].tolist())
+    ]
     if not found:
         return None
     new = Routes.of(found, len(topology.links))
@@ -71,7 +73,10 @@ def _cheaper_from(
                 [
                     (
                         min(link.bytes_per_s, 1e30),
-                        Route(routes[link.src].latency_s + link.latency_s, routes[link.src].shares | {index: 1.0}),
+                        Route(
+                            routes[link.src].latency_s + link.latency_s,
+                            routes[link.src].shares | {index: 1.0},
+                        ),
                     )
                     for index, link in ways
                 ]

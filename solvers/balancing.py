@@ -64,11 +64,16 @@ class Balancer:
         if self._quotient.phases[column.phase] is Shape.PATH:
             return []
         arcs, parent = column.arcs, self._quotient.parents[column.phase]
-        ranks = [k for k, arc in enumerate(arcs) if arc != NOBODY and any(r == row for r, _ in self._usage[arc])]
+        ranks = [
+            k for k, arc in enumerate(arcs) if arc != NOBODY and any(r == row for r, _ in self._usage[arc])
+        ]
         swaps = []
         for rank in self._random.sample(ranks, min(len(ranks), tries)):
             self._shift(self._usage[arcs[rank]], -1)
-            cost = {arc: self._cost(self._usage[arc]) + self._thrift[arc] for arc in self._arcs_into[column.phase][rank]}
+            cost = {
+                arc: self._cost(self._usage[arc]) + self._thrift[arc]
+                for arc in self._arcs_into[column.phase][rank]
+            }
             self._shift(self._usage[arcs[rank]], 1)
             options = []
             for arc in cost:
@@ -82,7 +87,13 @@ class Balancer:
                 gain, arc = max(options)
                 new = column._replace(arcs=(*arcs[:rank], arc, *arcs[rank + 1 :]))
                 # Joining a tree that exists, or emptying one, keeps the number of messages down.
-                swaps.append((gain * (1 + 0.1 * (new in self._counts) + 0.1 * (self._counts[column] == 1)), column, new))
+                swaps.append(
+                    (
+                        gain * (1 + 0.1 * (new in self._counts) + 0.1 * (self._counts[column] == 1)),
+                        column,
+                        new,
+                    )
+                )
         return swaps
 
     def _rerouted(self, column: Column) -> tuple[float, Column, Column]:
@@ -91,7 +102,9 @@ class Balancer:
         self._shift(old, -1)
         room = np.maximum(self._target - np.array(self._load), 0.0)
         excess = np.maximum(usage.value * self._copies - room[usage.column], 0.0)
-        cost = np.bincount(usage.row, excess * np.array(self._weight)[usage.column], usage.height) + self._thrift
+        cost = (
+            np.bincount(usage.row, excess * np.array(self._weight)[usage.column], usage.height) + self._thrift
+        )
         new = Pricing(self._quotient, cost, 1e-4).columns(column.phase, [column.commodity])[0]
         before, after = (
             self._cost(terms) + sum(self._thrift[arc] for arc in way.arcs if arc != NOBODY)

@@ -75,7 +75,11 @@ class _CutProgram:
             capacity = (volumes[phase] / self._size)[quotient.arc_orbit]
             for inside in short_cuts(*quotient.network.ends(shape), capacity, supply, self._sinks):
                 added += self._add_cut(phase, inside)
-        log.debug("bound: at most %.6g GB/s, %d cuts", quotient.bytes_per_s(values[0] or np.inf) / 1e9, len(self._known))
+        log.debug(
+            "bound: at most %.6g GB/s, %d cuts",
+            quotient.bytes_per_s(values[0] or np.inf) / 1e9,
+            len(self._known),
+        )
         return normalised(-duals[: quotient.rows]), added > 0
 
     def _spare(self, volumes: Floats, time: float) -> Floats:
@@ -85,7 +89,9 @@ class _CutProgram:
         for _ in range(3):
             idle = np.maximum(time - usage.column_sums(volumes + extra), 0.0)
             room = np.full(len(volumes), 1e9)
-            np.minimum.at(room, usage.row, (idle / np.maximum(usage.column_sums(growing), 1e-30))[usage.column])
+            np.minimum.at(
+                room, usage.row, (idle / np.maximum(usage.column_sums(growing), 1e-30))[usage.column]
+            )
             extra += room * growing
             full = time - usage.column_sums(volumes + extra) <= 1e-9 * time
             growing = growing * (usage.row_sums(full.astype(float)) == 0)

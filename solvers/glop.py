@@ -42,7 +42,10 @@ class LinearProgram:
         afresh = pywraplp.MPSolverParameters()
         afresh.SetIntegerParam(afresh.INCREMENTALITY, afresh.INCREMENTALITY_OFF)
         # A warm start can lose precision, above all when rates differ by many orders of magnitude.
-        attempts = [(self._settings, pywraplp.MPSolverParameters()), ("change_status_to_imprecise: false", afresh)]
+        attempts = [
+            (self._settings, pywraplp.MPSolverParameters()),
+            ("change_status_to_imprecise: false", afresh),
+        ]
         for settings, parameters in attempts:
             self._solver.SetSolverSpecificParametersAsString(settings)
             if self._solver.Solve(parameters) == pywraplp.Solver.OPTIMAL:

@@ -30,7 +30,9 @@ class Digraph:
     def shortest_paths(self, source: int, targets: list[int], lengths: list[float]) -> list[list[int]]:
         """The arcs of a shortest path to each target."""
         with warnings.catch_warnings(action="ignore"):
-            return self._graph.get_shortest_paths(source, targets, lengths, output="epath", algorithm="dijkstra")
+            return self._graph.get_shortest_paths(
+                source, targets, lengths, output="epath", algorithm="dijkstra"
+            )
 
 
 def orbits(items: int, permutations: Sequence[Ints]) -> Ints:

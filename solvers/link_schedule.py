@@ -69,7 +69,10 @@ def schedule_links(
 
     # Chunks advance as a wave: a hop is urgent if it is early in its shard, or a long chain follows it.
     wave_s = _busiest(jobs) * (1.0 if strict else 0.7)
-    due = [wave_s * h.first / per_commodity[h.commodity] - tail for h, tail in zip(hops, jobs.tails(), strict=True)]
+    due = [
+        wave_s * h.first / per_commodity[h.commodity] - tail
+        for h, tail in zip(hops, jobs.tails(), strict=True)
+    ]
     starts = _list_schedule(jobs, due, 0.0 if strict else _BACKLOG)
     improvable = strict and len(hops) <= _MOST_EXACT_HOPS and jobs.finish(starts) > 1.02 * _lower_bound(jobs)
     if improvable and not deadline.passed():
@@ -133,7 +136,9 @@ def _list_schedule(jobs: _Jobs, due: list[float], backlog: float) -> list[float]
         while events and events[0][0] <= now * (1 + 1e-12):
             now, place, machine = heapq.heappop(events)
             if machine == NOBODY or queues[machine]:
-                heapq.heappush(offers, (place if machine == NOBODY else heapq.heappop(queues[machine]), machine))
+                heapq.heappush(
+                    offers, (place if machine == NOBODY else heapq.heappop(queues[machine]), machine)
+                )
         while offers:
             place, woken = heapq.heappop(offers)
             job = by_rank[place]
@@ -190,7 +195,9 @@ def _in_rounds(
         owner, peer, _ = quotient.commodities[hop.commodity]
         ends = int(arcs.src[hop.arc]), int(arcs.dst[hop.arc])
         transfers.append(
-            Transfer(current, *ends, owner, peer, hop.first, hop.chunks, hop.reduce, route.get(hop.arc, NOBODY))
+            Transfer(
+                current, *ends, owner, peer, hop.first, hop.chunks, hop.reduce, route.get(hop.arc, NOBODY)
+            )
         )
     routes = arcs.take(np.array(list(route))) if study else None
     return Schedule(quotient.demand, shares, symmetry, tuple(transfers), routes)

@@ -32,7 +32,9 @@ class Network:
     def busy(self) -> Sparse:
         """Arcs by resources: how long the resource is busy when one shard takes the arc."""
         shares = self.arcs.links.times(self.topology.link_resources)
-        return replace(shares, value=shares.value * self.unit_bytes_per_s / self.topology.capacity[shares.column])
+        return replace(
+            shares, value=shares.value * self.unit_bytes_per_s / self.topology.capacity[shares.column]
+        )
 
     @cached_property
     def _sorted_keys(self) -> tuple[Ints, Ints]:

@@ -38,4 +38,6 @@ def with_few_peers(quotient: Quotient, most: int) -> Quotient:
         sparse = network.take(np.flatnonzero(np.isin(quotient.arc_orbit, kept)))
         if sparse.unreachable_pair(quotient.demand) is None:
             return Quotient(sparse, quotient.demand, quotient.generators)
-    raise NoScheduleError(f"a GPU needs more than {most} peers, which the target cannot connect: use --target plan")
+    raise NoScheduleError(
+        f"a GPU needs more than {most} peers, which the target cannot connect: use --target plan"
+    )

@@ -43,7 +43,9 @@ def cut_into_hops(quotient: Quotient, counts: Counter[Column], grain: int) -> li
             if arc != NOBODY:
                 far = int(quotient.network.arcs.dst[arc]) if shape is Shape.PATH else position
                 src, dst = (far, parent[arc]) if shape is Shape.MERGE else (parent[arc], far)
-                hops.append(Hop(arc, column.commodity, first, chunks, shape is Shape.MERGE, tuple(arrivals[src])))
+                hops.append(
+                    Hop(arc, column.commodity, first, chunks, shape is Shape.MERGE, tuple(arrivals[src]))
+                )
                 arrivals[dst].append(len(hops) - 1)
         if shape is Shape.MERGE:
             at_owner.update(dict.fromkeys(keys, arrivals[owner]))

@@ -49,7 +49,9 @@ class Pricing:
 
     def all_columns(self) -> list[Column]:
         everyone = range(len(self._quotient.commodities))
-        return [column for phase in range(len(self._quotient.phases)) for column in self.columns(phase, everyone)]
+        return [
+            column for phase in range(len(self._quotient.phases)) for column in self.columns(phase, everyone)
+        ]
 
     @cached_property
     def _lengths(self) -> list[float]:
@@ -58,7 +60,9 @@ class Pricing:
     def _trees_of(self, phase: int) -> CheapestTrees:
         if phase not in self._trees:
             tail, head = self._quotient.network.ends(self._quotient.phases[phase])
-            self._trees[phase] = CheapestTrees(self._quotient.demand.ranks, tail, head, self._cost, self._slack)
+            self._trees[phase] = CheapestTrees(
+                self._quotient.demand.ranks, tail, head, self._cost, self._slack
+            )
         return self._trees[phase]
 
     def _least_costs(self, phase: int) -> Floats:
@@ -73,7 +77,9 @@ class Pricing:
         usage, load = self._quotient.usage_lists, self._load
         best = arcs[0]
         if len(arcs) > 1:
-            best = min(arcs, key=lambda arc: max(((load[row] + time) for row, time in usage[arc]), default=0.0))
+            best = min(
+                arcs, key=lambda arc: max(((load[row] + time) for row, time in usage[arc]), default=0.0)
+            )
         for row, time in usage[best]:
             load[row] += time
         return best

@@ -3,7 +3,7 @@
 Averaging an optimum of a linear program over the group keeps it optimal, so the bound loses nothing.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -46,7 +46,9 @@ class Quotient:
         self._resource_orbit = orbits(busy.width, [g[vertices:] - vertices for g in generators])
         self._orbit_size = np.bincount(self._resource_orbit)
         orbit = self._resource_orbit[busy.column]
-        spread = Sparse.of(orbit, busy.row, busy.value / self._orbit_size[orbit], len(self._orbit_size), busy.height)
+        spread = Sparse.of(
+            orbit, busy.row, busy.value / self._orbit_size[orbit], len(self._orbit_size), busy.height
+        )
         self._orbit_row, self._row_orbit = _binding_rows(spread)
         self.usage = spread.take(self._row_orbit).transposed()
         """Arcs by rows: how long each resource of the row is busy, on average, per shard on the arc."""
@@ -89,6 +91,18 @@ class Quotient:
         """For each phase and arc, the end nearer the owner."""
         return [self.network.ends(shape)[0].tolist() for shape in self.phases]
 
+    def column(self, commodity: int, phase: int, arc_into: Mapping[int, int]) -> Column:
+        """The tree in which each rank has the given arc from its parent, or that tree's path to the peer."""
+        if self.phases[phase] is not Shape.PATH:
+            return Column(
+                commodity, phase, tuple(arc_into.get(rank, NOBODY) for rank in range(self.demand.ranks))
+            )
+        (owner, rank, _), path = self.commodities[commodity], []
+        while rank != owner:
+            path.append(arc_into[rank])
+            rank = self.parents[phase][path[-1]]
+        return Column(commodity, phase, tuple(reversed(path)))
+
     def load(self, column: Column) -> dict[int, float]:
         """How long each row is busy when one shard of every copy of the commodity goes this way."""
         load: dict[int, float] = {}
@@ -97,6 +111,14 @@ class Quotient:
             for row, time in self.usage_lists[arc] if arc != NOBODY else ():
                 load[row] = load.get(row, 0.0) + copies * time
         return load
+
+    def time(self, counts: Mapping[Column, int]) -> float:
+        """How long the busiest row needs, when each column carries so many units."""
+        load = [0.0] * self.rows
+        for column, count in counts.items():
+            for row, time in self.load(column).items():
+                load[row] += count * time
+        return max(load)
 
     def levels(self, column: Column) -> list[int]:
         """For each entry of `column.arcs`, how many arcs lead from the owner to its far end."""

@@ -29,9 +29,6 @@ class Chunking:
     counts: Counter[Column]
     share: float
 
-    def doubled(self) -> "Chunking":
-        return Chunking(Counter({column: 2 * count for column, count in self.counts.items()}), self.share)
-
 
 @dataclass(frozen=True, eq=False)
 class Rounding:
@@ -68,9 +65,9 @@ class Rounding:
         scale = self._scale(chunks)
         goal = self.bound * scale / min(GOAL, self._ceiling(chunks)) * (1 + 1e-9)
         counts = self._largest_remainders(chunks)
-        if self._time(counts) > goal and not self.deadline.passed():
-            counts = min(counts, self._integer_program(counts, chunks), key=self._time)
-        time = self._time(counts)
+        if self.quotient.time(counts) > goal and not self.deadline.passed():
+            counts = min(counts, self._integer_program(counts, chunks), key=self.quotient.time)
+        time = self.quotient.time(counts)
         if time > goal and not self.deadline.passed():
             balancer = Balancer(self.quotient, counts, self.prices)
             balancer.lower_to(goal, 60 + min(self.quotient.rows, 200), self.deadline)
@@ -83,13 +80,6 @@ class Rounding:
         quotient = self.quotient
         free = quotient.demand.collective.free_shares
         return chunks * quotient.copies[0] / quotient.buffer_shards if free else chunks
-
-    def _time(self, counts: Counter[Column]) -> float:
-        load = np.zeros(self.quotient.rows)
-        for column, count in counts.items():
-            for row, time in self.quotient.load(column).items():
-                load[row] += count * time
-        return float(load.max())
 
     def _ceiling(self, chunks: int) -> float:
         """The most of the bound that this count can reach, given that the priced rows carry whole chunks."""
@@ -119,17 +109,21 @@ class Rounding:
             shares = _apportion([sum(groups[k, 0].values()) for k in range(len(shares))], chunks)
         counts: Counter[Column] = Counter()
         for (commodity, _), amounts in groups.items():
-            counts.update(dict(zip(amounts, _apportion(list(amounts.values()), shares[commodity]), strict=True)))
+            counts.update(
+                dict(zip(amounts, _apportion(list(amounts.values()), shares[commodity]), strict=True))
+            )
         return +counts
 
     def _integer_program(self, start: Counter[Column], chunks: int) -> Counter[Column]:
         """Minimise T over whole numbers of chunks on the selected columns, with each row's load at most T."""
         quotient, scale, amounts = self.quotient, self._scale(chunks), self.selection.amounts
-        columns = [column for column in amounts if len(amounts) <= 60 or amounts[column] > 1e-9 or column in start]
+        columns = [
+            column for column in amounts if len(amounts) <= 60 or amounts[column] > 1e-9 or column in start
+        ]
         if len(columns) > _MOST_MILP_COLUMNS or len(columns) == len(self._groups()) == len(start):
             return start
         program, tick = IntegerProgram(), self.bound * scale / _TIME_STEPS
-        longest = math.ceil(self._time(start) / tick) + chunks * len(columns)
+        longest = math.ceil(quotient.time(start) / tick) + chunks * len(columns)
         time = program.add_variable(0, longest)
         rows: list[list[tuple[int, int]]] = [[(time, -1)] for _ in range(quotient.rows)]
         shares = defaultdict(list)

@@ -39,7 +39,9 @@ class _Master:
         program.add_column([(row, -1.0) for row in range(quotient.rows)], cost=1.0)
         free = quotient.demand.collective.free_shares
         share = 0.0 if free else 1.0
-        self._share_rows = [[program.add_row((), share, share) for _ in quotient.phases] for _ in quotient.copies]
+        self._share_rows = [
+            [program.add_row((), share, share) for _ in quotient.phases] for _ in quotient.copies
+        ]
         if free:
             total = program.add_row((), quotient.buffer_shards, quotient.buffer_shards)
             for rows, copies in zip(self._share_rows, quotient.copies.tolist(), strict=True):
@@ -52,8 +54,15 @@ class _Master:
         for column in columns:
             if column in self._columns:
                 continue
-            terms = [*self._quotient.load(column).items(), (self._share_rows[column.commodity][column.phase], 1.0)]
-            cost = self._depth_cost * self._quotient.copies[column.commodity] * max(self._quotient.levels(column))
+            terms = [
+                *self._quotient.load(column).items(),
+                (self._share_rows[column.commodity][column.phase], 1.0),
+            ]
+            cost = (
+                self._depth_cost
+                * self._quotient.copies[column.commodity]
+                * max(self._quotient.levels(column))
+            )
             if not self._duals or cost - sum(self._duals[row] * value for row, value in terms) < -1e-10:
                 self._columns[column] = self._program.add_column(terms, cost)
                 self.entries += len(terms)
@@ -100,7 +109,11 @@ def select_paths(quotient: Quotient, prices: Floats, bound: float, deadline: Dea
     while True:
         selection, duals = master.solve()
         log.debug("path selection: %.2f%% of the bound", 100 * bound / selection.time)
-        if selection.time <= bound * _CLOSE_ENOUGH or master.entries > _MOST_ENTRIES or deadline.passed(keep_s):
+        if (
+            selection.time <= bound * _CLOSE_ENOUGH
+            or master.entries > _MOST_ENTRIES
+            or deadline.passed(keep_s)
+        ):
             return selection
         recent = 0.7 * recent + 0.3 * duals
         added = master.offer(Pricing.at(quotient, 0.9 * prices + 0.1 * recent, 0.02).all_columns())

@@ -14,7 +14,7 @@ from synth.model.arrays import Ints
 from synth.model.collective import Demand
 from synth.model.routes import Routing
 from synth.model.schedule import Symmetry
-from synth.solvers.graphs import Digraph
+from synth.solvers.graphs import Digraph, orbits
 from synth.solvers.network import Network
 
 # A few random elements generate a group almost surely. If they miss, orbits are finer and still valid.
@@ -40,7 +40,9 @@ class _ColouredGraph:
             tails += [np.arange(gpus), middle]
             heads += [middle, permutation[:gpus]]
             colours += [max(colours) + 1] * gpus
-        generators = Digraph(len(colours), np.concatenate(tails), np.concatenate(heads)).automorphisms(colours)
+        generators = Digraph(len(colours), np.concatenate(tails), np.concatenate(heads)).automorphisms(
+            colours
+        )
         return [g[: len(self.colours)] for g in generators if (g[:gpus] != np.arange(gpus)).any()]
 
 
@@ -58,6 +60,11 @@ class Symmetries:
         chosen = self._all if few else list(islice(self._elements(self._all), _ENOUGH_GENERATORS))
         return [permutation for permutation in chosen if self._keeps_routes(permutation)]
 
+    def ranks_apart(self) -> list[int]:
+        """One rank of each orbit."""
+        ranks = self._demand.ranks
+        return np.unique(orbits(ranks, [g[:ranks] for g in self._all]), return_index=True)[1].tolist()
+
     def free_subgroup(self, power_of_two: bool) -> tuple[Symmetry, list[Ints]]:
         """A large commutative subgroup in which only the identity fixes a GPU, and its generators.
 
@@ -69,7 +76,9 @@ class Symmetries:
         best: tuple[Symmetry, list[Ints]] = (Symmetry(ranks), [])
         for attempt in range(0 if self._demand.collective.rooted else _ATTEMPTS):
             # Long cycles usually finish soonest, but one may commute with too little else.
-            best = max(best, self._grow(most, longest_first=attempt % 3 == 0), key=lambda found: len(found[0]))
+            best = max(
+                best, self._grow(most, longest_first=attempt % 3 == 0), key=lambda found: len(found[0])
+            )
             if len(best[0]) == most:
                 break
         return best

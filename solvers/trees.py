@@ -34,7 +34,9 @@ class CheapestTrees:
             self.cost_from += charge.sum() - charge[group]
             unpaid -= charge[dst]
             paid = unpaid <= slack
-            merged = Digraph(groups, *np.divmod(np.unique((src * groups + dst)[paid]), groups)).strong_components()
+            merged = Digraph(
+                groups, *np.divmod(np.unique((src * groups + dst)[paid]), groups)
+            ).strong_components()
             done = (merged[src] == merged[dst]) | (merged.max() + 1 == groups)
             kept = arcs[done & paid]
             entered = set_of_group[dst[done & paid]].tolist()
@@ -80,7 +82,7 @@ class CheapestTrees:
     def grow_binomial(self, root: int, choose: Callable[[list[int]], int]) -> tuple[int, ...]:
         """As `grow`, but a vertex takes one child per level, and enters the largest sets first.
 
-        A partial sum takes one addition at a time, so a reduction ends sooner up such a tree than up a star.
+        A partial sum takes one addition at a time, so large chunks are reduced sooner than up a star.
         """
         arc_into = [NOBODY] * len(self._out)
         entered = [False] * len(self._outer)

@@ -1,1 +1,40 @@
-"""Synthesizes verified collective-communication schedules for GPU clusters."""
+"""Synthesizes verified collective-communication schedules for GPU clusters.
+
+Names load on first use, so that `synth.runtime` needs neither OR-Tools nor igraph.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from synth.api import bound, evaluate, solve, verify
+    from synth.model.errors import FaultyFileError, InputError, NoScheduleError, SynthError
+    from synth.model.plan_document import load_plan
+    from synth.model.topology import Topology
+    from synth.topologies import from_networkx, load_topology, save_topology, to_networkx
+
+__all__ = [
+    "FaultyFileError",
+    "InputError",
+    "NoScheduleError",
+    "SynthError",
+    "Topology",
+    "bound",
+    "evaluate",
+    "from_networkx",
+    "load_plan",
+    "load_topology",
+    "save_topology",
+    "solve",
+    "to_networkx",
+    "verify",
+]
+
+_HOMES = ("model.errors", "model.topology", "model.plan_document", "topologies", "api")
+
+
+def __getattr__(name: str) -> Any:
+    for home in _HOMES if name in __all__ else ():
+        if hasattr(module := import_module(f"synth.{home}"), name):
+            return getattr(module, name)
+    raise AttributeError(f"module 'synth' has no attribute {name!r}")

@@ -34,7 +34,9 @@ class Machine:
         links = self.routes.links.take(route)
         for generator, order in zip(self.symmetry.generators, self.symmetry.orders, strict=True):
             between = self.topology.link_between
-            moved = np.array([between.get((generator[k.src], generator[k.dst]), NOBODY) for k in self.topology.links])
+            moved = np.array(
+                [between.get((generator[k.src], generator[k.dst]), NOBODY) for k in self.topology.links]
+            )
             if (moved == NOBODY).any():
                 raise FaultyFileError("the schedule's symmetry takes a link to a place that has none")
             columns = [links.column]
@@ -51,7 +53,9 @@ class Machine:
         if (index == NOBODY).any():
             u, v = (int(ends[index == NOBODY][0]) for ends in (src, dst))
             names = self.topology.vertices[u].name, self.topology.vertices[v].name
-            raise NoScheduleError(f"rank {u} sends to rank {v}, but no route leads from {names[0]} to {names[1]}")
+            raise NoScheduleError(
+                f"rank {u} sends to rank {v}, but no route leads from {names[0]} to {names[1]}"
+            )
         return index
 
 
@@ -75,7 +79,9 @@ class Connections:
         home = machine.symmetry.representative[dst]
         receivers = {(ranks[k], block.recv, block.channel): k for k, block in enumerate(self.blocks)}
         ends = zip(home.tolist(), machine.symmetry.carry(src, dst, home).tolist(), self.sender, strict=True)
-        self.receiver = [receivers.get((rank, peer, self.blocks[k].channel), NOBODY) for rank, peer, k in ends]
+        self.receiver = [
+            receivers.get((rank, peer, self.blocks[k].channel), NOBODY) for rank, peer, k in ends
+        ]
 
         loads, latency_s = machine.route_loads(src, dst, route)
         self.latency_s: list[float] = latency_s.tolist()

@@ -13,7 +13,7 @@ from synth.check.numbering import numbered_steps
 from synth.check.sharing import FairShares
 from synth.model.collective import NOBODY
 from synth.model.errors import FaultyFileError
-from synth.model.program import RECEIVES, SENDS, Gpu, Protocol
+from synth.model.program import NVLINK_LATENCY_S, RECEIVES, SENDS, Gpu, Protocol
 
 _MOST_MESSAGES = 40_000  # past this, fewer passes are run and the steady state is extended
 _RATE_UPDATES = 1500  # rates are shared out afresh no more often than this, over the link time
@@ -39,6 +39,15 @@ class Prediction:
     def link_algbw_GBps(self) -> float:
         return self.size_bytes / self.link_time_s / 1e9 if self.link_time_s else math.inf
 
+    def to_json(self, bus_factor: float) -> dict[str, float | None]:
+        return {
+            "size_bytes": self.size_bytes,
+            "link_algbw_GBps": self.link_algbw_GBps if self.link_time_s else None,
+            "algbw_GBps": self.algbw_GBps,
+            "busbw_GBps": self.algbw_GBps * bus_factor,
+            "time_us": self.time_us,
+        }
+
 
 class Simulator:
     """One program on one machine, at any size and protocol."""
@@ -48,17 +57,25 @@ class Simulator:
         self.steps = [steps for gpu in gpus.values() for steps in numbered_steps(gpu)]
         self.shares = FairShares(self.connections.busy, self.connections.block_bytes_per_s)
 
-    def predict(self, size_bytes: int, protocol: Protocol, depth: int | None = None) -> Prediction:
-        """`depth` overrides the number of messages that a connection buffers."""
+    def floor_s(self, size_bytes: int, protocol: Protocol) -> float:
+        """A time that `predict` never beats, found without simulating."""
+        return (
+            protocol.launch_s
+            + self.connections.link_s_per_chunk_byte * size_bytes / self.chunks / protocol.efficiency
+        )
+
+    def predict(self, size_bytes: int, protocol: Protocol) -> Prediction:
         chunk_bytes, payload = size_bytes / self.chunks, protocol.payload_bytes
         link_s = self.connections.link_s_per_chunk_byte
         per_message = min(71, max(1, int(payload // math.ceil(chunk_bytes))))
-        messages = sum(-(-step.chunks // per_message) for steps in self.steps for step, _ in steps if step.op in SENDS)
+        messages = sum(
+            -(-step.chunks // per_message) for steps in self.steps for step, _ in steps if step.op in SENDS
+        )
         passes, most = math.ceil(chunk_bytes / payload), max(4, _MOST_MESSAGES // max(messages, 1))
 
         def run(slices: list[float]) -> float:
             tick_s = link_s * sum(slices) / protocol.efficiency / _RATE_UPDATES
-            return _Run(self, protocol, depth or protocol.depth, slices, per_message).finish_s(tick_s)
+            return _Run(self, protocol, slices, per_message).finish_s(tick_s)
 
         if passes <= most:
             time_s = run([payload] * (passes - 1) + [chunk_bytes - payload * (passes - 1)])
@@ -67,14 +84,16 @@ class Simulator:
             early_s, late_s = run([payload] * few), run([payload] * more)
             pass_s = max((late_s - early_s) / (more - few), link_s * payload / protocol.efficiency)
             time_s = late_s + pass_s * (chunk_bytes / payload - more)
-        return Prediction(size_bytes, protocol.launch_s + time_s, link_s * chunk_bytes, messages * min(passes, most))
+        return Prediction(
+            size_bytes, protocol.launch_s + time_s, link_s * chunk_bytes, messages * min(passes, most)
+        )
 
 
 class _Run:
     """Each block is a generator that yields when to resume it, or _WAITING if another will wake it."""
 
-    def __init__(self, program: Simulator, protocol: Protocol, depth: int, slices: list[float], group: int) -> None:
-        self.program, self.protocol, self.depth, self.slices, self.group = program, protocol, depth, slices, group
+    def __init__(self, program: Simulator, protocol: Protocol, slices: list[float], group: int) -> None:
+        self.program, self.protocol, self.slices, self.group = program, protocol, slices, group
         self.links = links = program.connections
         count, blocks = len(links.sender), len(links.blocks)
         self.outbound = dict(zip(links.sender, range(count), strict=True))
@@ -123,7 +142,9 @@ class _Run:
                         heapq.heappush(self.waiters[first + other], ((lap, needed), block))
                         yield _WAITING
                 for done in range(0, step.chunks, self.group):
-                    yield from self._message(block, step.op, slice_bytes * min(self.group, step.chunks - done))
+                    yield from self._message(
+                        block, step.op, slice_bytes * min(self.group, step.chunks - done)
+                    )
                 self.progress[block], waiters = (lap, index), self.waiters[block]
                 while waiters and waiters[0][0] <= (lap, index):
                     heapq.heappush(self.events, (self.now, heapq.heappop(waiters)[1]))
@@ -153,7 +174,7 @@ class _Run:
                 heapq.heappush(self.events, (self.now, self.links.sender[inbound]))
 
     def _send(self, connection: int, size: float) -> Iterator[float]:
-        if len(self.fifo[connection]) >= self.depth:
+        if len(self.fifo[connection]) >= self.protocol.depth:
             self.wants_room[connection] = True
             yield _WAITING
         start, rate = self.now, float(self.rate[connection])
@@ -165,9 +186,9 @@ class _Run:
             yield _WAITING
         else:
             yield start + size / rate
-        delay_s = self.protocol.message_s + self.links.latency_s[connection]
+        delay_s = self.protocol.step_s - NVLINK_LATENCY_S + self.links.latency_s[connection]
         self.fifo[connection].append((start + delay_s, self.now + delay_s))
         if self.wants_message[connection]:
             self.wants_message[connection] = False
             heapq.heappush(self.events, (self.now + delay_s, self.links.receiver[connection]))
-        yield self.now + self.protocol.message_s
+        yield self.now + self.protocol.step_s

@@ -54,18 +54,19 @@ class Protocol:
     depth: int  # messages in flight
     payload_bytes: int  # the most that one message holds
     efficiency: float  # payload over bytes on the wire
-    message_s: float  # flags and fences around each message, beyond the links' own latency
+    step_s: float  # how long each message keeps its block busy with flags and fences
     launch_s: float  # the fixed cost of a call
 
 
 # Depths and payloads are those of the runtimes' default buffers. The costs are NCCL's tuning
-# figures for a ring over NVLink, less the 0.6 us per step that LL shows to be the wire's.
+# figures for a ring over NVLink, whose steps include that link's own latency.
+NVLINK_LATENCY_S = 0.6e-6
 PROTOCOLS = {
     protocol.name: protocol
     for protocol in (
-        Protocol("Simple", 2, 2 * 2**20, 1.0, 2.8e-6, 8.4e-6),
-        Protocol("LL128", 8, 576_000, 120 / 128, 1.3e-6, 14e-6),
-        Protocol("LL", 8, 32 * 2**10, 0.5, 0.0, 6.6e-6),
+        Protocol("Simple", 2, 2 * 2**20, 1.0, 3.4e-6, 8.4e-6),
+        Protocol("LL128", 8, 576_000, 120 / 128, 1.9e-6, 14e-6),
+        Protocol("LL", 8, 32 * 2**10, 0.5, 0.6e-6, 6.6e-6),
     )
 }
 

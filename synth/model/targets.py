@@ -1,8 +1,10 @@
 """What each runtime accepts. The figures come from the loaders' sources; see docs/targets.md."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
-from synth.model.errors import unknown
+from synth.model import fields
+from synth.model.errors import InputError, unknown
 from synth.model.program import PROTOCOLS, Protocol
 from synth.model.routes import Routing
 
@@ -24,12 +26,27 @@ class Target:
     max_offset: int = UNLIMITED
     max_elements: int = UNLIMITED  # per rank: 1 + ranks + its blocks + its steps
     max_files: int = UNLIMITED
+    alignment_bytes: int = 4  # a chunk is a whole number of these: one float32, unless the runtime needs more
     fused: bool = True  # runs rcs, rrs, rrc and rrcs
+    ll128: bool = True  # LL128 may be chosen; RCCL enables it on some GPUs only
     directory: bool = False  # scans a folder, and needs outofplace, minBytes and an inclusive maxBytes
 
     @property
     def exports(self) -> bool:
         return bool(self.spellings)
+
+    def tightened(self, **limits: int | None) -> "Target":
+        """This target with lower limits. None leaves a limit alone."""
+        given = {name: limit for name, limit in limits.items() if limit is not None}
+        if given and not self.exports:
+            raise InputError(f"target {self.name} has no channels, blocks or steps to limit")
+        for name, limit in given.items():
+            fields.integer(
+                limit, "--" + name.replace("_", "-"), 1 if name == "max_channels" else 4, UNLIMITED
+            )
+        lowered: dict[str, Any] = {name: min(limit, getattr(self, name)) for name, limit in given.items()}
+        tight = replace(self, **lowered)
+        return replace(tight, resident_blocks=min(tight.resident_blocks, tight.max_blocks))
 
 
 _SAME = ("allgather", "allreduce", "alltoall", "broadcast", "reduce")
@@ -68,6 +85,7 @@ _RCCL = replace(
     max_blocks=64,
     resident_blocks=64,
     fused=False,
+    ll128=False,
 )
 PLAN = Target("plan", Routing.NEAR_NICS, protocols=(PROTOCOLS["Simple"],))
 TARGETS = {target.name: target for target in (_MSCCL, _AZURE, _RCCL, PLAN)}

@@ -1,0 +1,232 @@
+"""Anyone's MSCCL XML as a program, noting whatever the target's own parser would not take."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import lru_cache
+from xml.parsers import expat
+
+from synth.model.errors import InputError, quote
+from synth.model.faults import Faults
+from synth.model.program import OPERATIONS, Block, Gpu, Program, Step
+from synth.model.targets import TARGETS, Target
+
+MAX_RANKS = 1024
+MAX_CHUNKS = 2**20
+MAX_CHUNK_MOVES = 20_000_000
+_MAX_DEPTH = 32
+_REJECTED = "rejected"
+_STEP_NUMBERS = ("srcoff", "dstoff", "cnt", "depid", "deps", "hasdep", "s")
+
+# The runtimes' parser is hand-written, and takes much less than XML allows.
+_COMMENT = re.compile(rb"<!--.*?-->", re.DOTALL)
+_PLAIN_FILE = re.compile(rb'(?:[ \r\n]*+</?[\w:.-]++(?: ++[\w:.-]++="[^"]*+")*+ *+/?>)*+[ \r\n]*+')
+_QUIRKS = {
+    rb"\A\xef\xbb\xbf": "a byte-order mark",
+    rb"<\?": "an <?xml ?> line",
+    rb"\t": "a tab",
+    rb"=\s*'": "a value in single quotes",
+    rb" =|= ": "a space next to =",
+    rb"<[^>]*?[\r\n]": "a line break inside a tag",
+    rb"": "text between tags",
+}
+
+
+@dataclass(eq=False)
+class _Element:
+    attributes: dict[str, str]
+    children: list["_Element"] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)
+
+
+def read_xml(content: bytes, target: Target | None, faults: Faults) -> tuple[Program, Target]:
+    """With no target, the file is judged as msccl's, unless only the later loaders know its collective."""
+    algo = _Parser(faults).parse(content)
+    header = algo.attributes
+    if target is None:
+        target = TARGETS[
+            "msccl-azure" if header.get("coll") in ("reducescatter", "gather", "scatter") else "msccl"
+        ]
+    _check_syntax(content, faults)
+    required = ("outofplace", "minBytes", "maxBytes") if target.directory else ("name",)
+    _require(
+        "algo",
+        header,
+        ("proto", "nchannels", "nchunksperloop", "ngpus", "coll", "inplace", *required),
+        faults,
+    )
+
+    ranks, chunks = (
+        _integer(header.get("ngpus", str(len(algo.children)))),
+        _integer(header.get("nchunksperloop", "0")),
+    )
+    if not (1 <= ranks <= MAX_RANKS and 1 <= chunks <= MAX_CHUNKS):
+        raise InputError(f"ngpus must be from 1 to {MAX_RANKS}, and nchunksperloop from 1 to {MAX_CHUNKS:,}")
+    gpus = {
+        rank: _gpu(rank, element, faults) for rank, element in _by_id("gpu", algo.children, ranks, faults)
+    }
+    collective = _collective(header, target, faults)
+    protocols = {protocol.name: protocol for protocol in target.protocols}
+    if header.get("proto", "Simple") not in protocols:
+        faults.add(_REJECTED, f"proto is {quote(header['proto'])}, and must be one of {', '.join(protocols)}")
+    protocol = protocols.get(header.get("proto", ""), protocols["Simple"])
+    channels = _integer(header.get("nchannels", "1"))
+    layouts, window = _layouts(header, collective, target, faults), _window(header, target, faults)
+    return Program(
+        header.get("name", ""), collective, ranks, chunks, channels, protocol, *layouts, *window, gpus
+    ), target
+
+
+class _Parser:
+    """Keeps algo > gpu > tb > step, and skips other elements as the loaders do."""
+
+    def __init__(self, faults: Faults) -> None:
+        self.faults, self.top = faults, _Element({})
+        self.open: list[_Element | None] = [self.top]
+        self.in_step = False
+        self.moves = 0
+
+    def parse(self, content: bytes) -> _Element:
+        parser = expat.ParserCreate()
+        parser.StartElementHandler, parser.EndElementHandler = self._start, self._end
+        parser.StartDoctypeDeclHandler = self._doctype
+        try:
+            parser.Parse(content, True)
+        except (expat.ExpatError, ValueError, LookupError) as error:
+            raise InputError(f"not well-formed XML: {error}") from None
+        if not self.top.children:
+            raise InputError("this XML is not an MSCCL schedule: its root element is not <algo>")
+        return self.top.children[0]
+
+    def _doctype(self, *_: object) -> None:
+        raise InputError("an MSCCL file has no DOCTYPE, and entities are not expanded")
+
+    def _start(self, tag: str, attributes: dict[str, str]) -> None:
+        parent, depth, element = self.open[-1], len(self.open), None
+        if depth > _MAX_DEPTH:
+            raise InputError(f"the XML is nested more than {_MAX_DEPTH} deep")
+        if len(attributes) > 16 or self.in_step:
+            self.faults.add(_REJECTED, f"a <{tag[:20]}> has more than 16 attributes, or lies inside a <step>")
+        if parent is not None and depth == 4 and tag == "step":
+            parent.steps.append(self._step(attributes))
+            self.in_step = True
+        elif parent is not None and depth < 4 and tag == ("algo", "gpu", "tb")[depth - 1]:
+            parent.children.append(element := _Element(attributes))
+        self.open.append(element)
+
+    def _end(self, _: str) -> None:
+        self.open.pop()
+        self.in_step = False
+
+    def _step(self, attributes: dict[str, str]) -> Step:
+        try:
+            src_at, dst_at, chunks, other, step, signals, number = [
+                _integer(attributes[k]) for k in _STEP_NUMBERS
+            ]
+            op, src, dst = attributes["type"], attributes["srcbuf"], attributes["dstbuf"]
+        except KeyError:
+            _require("step", attributes, (*_STEP_NUMBERS, "type", "srcbuf", "dstbuf"), self.faults)
+            usual = dict.fromkeys(_STEP_NUMBERS, "0") | {
+                "type": "nop",
+                "srcbuf": "i",
+                "dstbuf": "o",
+                "cnt": "1",
+            }
+            return self._step(usual | {"depid": "-1"} | attributes)
+        if op not in OPERATIONS or src not in ("i", "o", "s") or dst not in ("i", "o", "s"):
+            self.faults.add(
+                "malformed", f"a step has type {quote(op)}, srcbuf {quote(src)} and dstbuf {quote(dst)}"
+            )
+            op, src, dst = "nop", "i", "o"
+        if signals not in (0, 1) or not 0 <= number < 256:
+            self.faults.add(
+                _REJECTED, f"a step has s={number} and hasdep={signals}, which must be 0 to 255, and 0 or 1"
+            )
+        self.moves += max(chunks, 1)
+        if self.moves > MAX_CHUNK_MOVES:
+            raise InputError(f"the steps move more than {MAX_CHUNK_MOVES:,} chunks, which is the limit")
+        return Step(op, src, src_at, dst, dst_at, chunks, other, step, bool(signals))
+
+
+@lru_cache(maxsize=2**16)
+def _integer(text: str) -> int:
+    """As C's strtol with base 0: 0x10 is 16, 010 is 8, 1e9 is 1, and other text is 0."""
+    match = re.match(r"\s*([+-]?)(?:0[xX]([0-9a-fA-F]+)|(0[0-7]*)|([0-9]+))", text[:255])
+    if not match:
+        return 0
+    value = int(match[2], 16) if match[2] else int(match[3], 8) if match[3] else int(match[4])
+    return min(value, 2**63 - 1) * (-1 if match[1] == "-" else 1)
+
+
+def _check_syntax(content: bytes, faults: Faults) -> None:
+    if re.search(rb"<!--[^ >]{0,300}=", content):
+        faults.add(_REJECTED, "the loader's parser does not take a comment whose first word holds =")
+    bare = _COMMENT.sub(b"", content)
+    if not _PLAIN_FILE.fullmatch(bare):
+        quirk = next(name for pattern, name in _QUIRKS.items() if re.search(pattern, bare))
+        faults.add(_REJECTED, f"the loader's parser does not take {quirk}")
+
+
+def _require(tag: str, attributes: dict[str, str], names: Iterable[str], faults: Faults) -> None:
+    if missing := [name for name in names if name not in attributes]:
+        faults.add(_REJECTED, f"<{tag}> lacks {', '.join(missing)}")
+    if any(len(value) > 255 for value in attributes.values()):
+        faults.add(_REJECTED, f"<{tag}> has a value longer than 255 characters")
+
+
+def _by_id(tag: str, elements: list[_Element], count: int, faults: Faults) -> list[tuple[int, _Element]]:
+    found = {_integer(element.attributes.get("id", "-1")): element for element in elements}
+    if len(elements) != count or set(found) != set(range(count)):
+        faults.add("malformed", f"the ids of <{tag}> must be 0 to {count - 1}, each once")
+    return [(number, found.get(number, _Element({}))) for number in range(count)]
+
+
+def _gpu(rank: int, element: _Element, faults: Faults) -> Gpu:
+    sizes = ("i_chunks", "o_chunks", "s_chunks")
+    _require("gpu", element.attributes, sizes, faults)
+    blocks = []
+    for _, tb in _by_id("tb", element.children, len(element.children), faults):
+        _require("tb", tb.attributes, ("send", "recv", "chan"), faults)
+        send, recv, channel = (_integer(tb.attributes.get(name, "-1")) for name in ("send", "recv", "chan"))
+        blocks.append(Block(send, recv, channel, tuple(tb.steps)))
+    inputs, outputs, scratch = (_integer(element.attributes.get(name, "0")) for name in sizes)
+    if scratch < 0:
+        faults.add(_REJECTED, f"s_chunks of rank {rank} is negative")
+    return Gpu(inputs, outputs, scratch, tuple(blocks))
+
+
+def _collective(header: dict[str, str], target: Target, faults: Faults) -> str:
+    """The oldest files have no `coll`, and begin their name with it."""
+    known = {theirs: ours for each in TARGETS.values() for ours, theirs in each.spellings}
+    spelt = header.get("coll") or header.get("name", "").partition("(")[0]
+    if spelt.lower() not in known:
+        raise InputError(
+            f"cannot check the collective {quote(spelt)}: coll must be one of {', '.join(known)}"
+        )
+    if "coll" in header and (known[spelt.lower()], spelt) not in target.spellings:
+        faults.add(_REJECTED, f"{target.name} does not know coll={quote(spelt)}")
+    return known[spelt.lower()]
+
+
+def _layouts(header: dict[str, str], collective: str, target: Target, faults: Faults) -> tuple[bool, bool]:
+    """Whether the file serves in-place calls, and out-of-place calls."""
+    in_place = bool(_integer(header.get("inplace", "1")))
+    if not target.directory:
+        in_place &= collective != "alltoall"
+        return in_place, not in_place
+    out_of_place = bool(_integer(header.get("outofplace", "0" if in_place else "1")))
+    if not in_place and not out_of_place:
+        faults.add("never chosen", "inplace and outofplace are both 0")
+    return in_place, out_of_place
+
+
+def _window(header: dict[str, str], target: Target, faults: Faults) -> tuple[int, int]:
+    """The smallest and the largest size served."""
+    low, high = _integer(header.get("minBytes", "0")), _integer(header.get("maxBytes", str(2**27)))
+    largest = (high or 2**63) if target.directory else high - 1
+    if low < 0 or largest < low:
+        faults.add(
+            "never chosen", f"no size lies between minBytes={low} and maxBytes={high} on {target.name}"
+        )
+        return max(low, 0), 2**63
+    return low, largest

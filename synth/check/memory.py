@@ -1,0 +1,106 @@
+"""Symbolic buffers. A chunk's value says which input chunk it is, and which ranks it sums."""
+
+from dataclasses import dataclass
+
+from synth.model.faults import Faults
+
+UNSET, GARBLED = -2, -1  # never written; and a sum of unlike chunks, or of one rank twice
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A collective's buffers, in chunks, as NCCL defines them. `shard` is the buffer over the ranks."""
+
+    collective: str
+    ranks: int
+    shard: int
+    inputs: int
+    outputs: int
+    root: int = 0
+
+    @staticmethod
+    def of(collective: str, ranks: int, chunks: int, root: int = 0) -> "Layout":
+        """`chunks` is the whole buffer's."""
+        shard = chunks // ranks
+        inputs = shard if collective in ("allgather", "gather") else chunks
+        outputs = shard if collective in ("reducescatter", "scatter") else chunks
+        return Layout(collective, ranks, shard, inputs, outputs, root)
+
+    def value(self, index: int, ranks_mask: int) -> int:
+        return index << self.ranks | ranks_mask
+
+    def expected(self, rank: int, chunk: int) -> int | None:
+        """What an output chunk must hold in the end, or None if it does not matter."""
+        everyone, shard = (1 << self.ranks) - 1, self.shard
+        if self.collective in ("reduce", "gather") and rank != self.root:
+            return None
+        if self.collective in ("allreduce", "reduce"):
+            return self.value(chunk, everyone)
+        if self.collective == "broadcast":
+            return self.value(chunk, 1 << self.root)
+        if self.collective in ("reducescatter", "scatter"):
+            return self.value(
+                rank * shard + chunk, everyone if self.collective == "reducescatter" else 1 << self.root
+            )
+        return self.value(chunk % shard + rank * shard * (self.collective == "alltoall"), 1 << chunk // shard)
+
+    def add(self, left: int, right: int) -> int:
+        if left < 0 or right < 0:
+            return min(left, right)
+        alike = left >> self.ranks == right >> self.ranks
+        return left | right if alike and not left & right & ((1 << self.ranks) - 1) else GARBLED
+
+    def describe(self, value: int) -> str:
+        if value < 0:
+            return (
+                "nothing that was written" if value == UNSET else "a sum of unlike chunks, or of a rank twice"
+            )
+        ranks = [rank for rank in range(self.ranks) if value >> rank & 1]
+        listed = ", ".join(map(str, ranks[:8])) + ", ..." * (len(ranks) > 8)
+        whose = (
+            f"rank {listed}"
+            if len(ranks) == 1
+            else "all ranks"
+            if len(ranks) == self.ranks
+            else f"ranks {listed}"
+        )
+        return f"input chunk {value >> self.ranks} of {whose}"
+
+
+class Memory(dict[int, int]):
+    """One rank's chunks by address. In place, the smaller of input and output lies inside the larger."""
+
+    def __init__(self, layout: Layout, rank: int, in_place: bool) -> None:
+        self.layout, self.rank, self.in_place = layout, rank, in_place
+        inputs, outputs = layout.inputs, layout.outputs
+        self.base = {"i": 0, "o": inputs, "s": inputs + outputs}
+        if in_place:
+            self.base |= {"i": rank * inputs * (inputs < outputs), "o": rank * outputs * (outputs < inputs)}
+
+    def __missing__(self, address: int) -> int:
+        index = address - self.base["i"]
+        return self.layout.value(index, 1 << self.rank) if 0 <= index < self.layout.inputs else UNSET
+
+    def name(self, address: int) -> str:
+        """An address as a buffer and an offset."""
+        buffer = (
+            "s"
+            if address >= self.base["s"]
+            else "o"
+            if 0 <= address - self.base["o"] < self.layout.outputs
+            else "i"
+        )
+        return f"{buffer}[{address - self.base[buffer]}]"
+
+    def check_result(self, faults: Faults) -> None:
+        layout, call = self.layout, "in place" if self.in_place else "out of place"
+        wrong = 0
+        for chunk in range(layout.outputs):
+            wanted, held = layout.expected(self.rank, chunk), self[self.base["o"] + chunk]
+            if wanted is not None and held != wanted:
+                found = f"holds {layout.describe(held)}, not {layout.describe(wanted)}"
+                faults.add("wrong result", f"{call}, o[{chunk}] of rank {self.rank} {found}")
+                if (wrong := wrong + 1) == 3:
+                    break
+        if not self.in_place and (written := min(self, default=layout.inputs)) < layout.inputs:
+            faults.add("wrong result", f"{call}, rank {self.rank} overwrites its input at i[{written}]")

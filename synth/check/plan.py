@@ -1,0 +1,153 @@
+"""Runs a plan symbolically. Shards do not interact, so one of each orbit is run, and the orbits must tile."""
+
+from collections import defaultdict
+from itertools import combinations, groupby
+
+import numpy as np
+
+from synth.check.certificate import check_certificate
+from synth.check.connections import Machine
+from synth.check.memory import UNSET, Layout
+from synth.model.collective import NOBODY, Shape
+from synth.model.errors import SynthError
+from synth.model.faults import Faults
+from synth.model.plan import Plan
+from synth.model.routes import Routes
+from synth.model.schedule import Schedule, Transfer
+from synth.model.topology import Topology
+
+_MALFORMED = "malformed"
+
+
+def check_plan(plan: Plan, routes: Routes, faults: Faults) -> None:
+    check_certificate(plan.certificate, routes, faults)
+    for entry in plan.schedules:
+        check_schedule(entry.schedule, plan.topology, routes, faults)
+
+
+def check_schedule(schedule: Schedule, topology: Topology, routes: Routes, faults: Faults) -> None:
+    shards = defaultdict(list)
+    for transfer in schedule.transfers:
+        shards[transfer.owner, transfer.peer].append(transfer)
+    if fault := _symmetry_fault(schedule) or _transfer_fault(schedule):
+        faults.add(_MALFORMED, fault)
+        return
+    _check_tiling(schedule, list(shards), faults)
+    for (owner, peer), transfers in shards.items():
+        _run_shard(schedule, owner, peer, transfers, faults)
+    _check_routes(schedule, topology, routes, faults)
+
+
+def _symmetry_fault(schedule: Schedule) -> str | None:
+    symmetry, shares = schedule.symmetry, np.array(schedule.shares)
+    ranks = np.arange(symmetry.ranks)
+    generators = [np.array(generator)[ranks] for generator in symmetry.generators]
+    elements = {row.tobytes() for row in symmetry.table}
+    closed = all(row.tobytes() in elements for generator in generators for row in generator[symmetry.table])
+    if not closed or any((a[b] != b[a]).any() for a, b in combinations(generators, 2)):
+        return "the symmetry is not a commutative group"
+    if (symmetry.table[1:] == ranks).any():
+        return "an element of the symmetry leaves a rank in place"
+    owners = np.isin(ranks, schedule.demand.members(schedule.demand.collective.owners))
+    equal = schedule.demand.collective.free_shares or (shares == shares.max() * owners).all()
+    if not shares.any() or not equal or (shares[symmetry.table] != shares).any():
+        return "the shares do not suit the collective and the symmetry"
+    return None
+
+
+def _transfer_fault(schedule: Schedule) -> str | None:
+    latest = 0
+    for index, transfer in enumerate(schedule.transfers):
+        if transfer.round < latest:
+            return f"transfer {index} is in an earlier round than the one before it"
+        if transfer.src == transfer.dst:
+            return f"transfer {index} goes from a rank to itself"
+        if transfer.first + transfer.chunks > schedule.shares[transfer.owner]:
+            return f"transfer {index} reaches past the end of its shard"
+        latest = transfer.round
+    return None
+
+
+def _check_tiling(schedule: Schedule, listed: list[tuple[int, int]], faults: Faults) -> None:
+    """The images of the listed shards must be the collective's shards, each once."""
+    ranks, table = schedule.demand.ranks, schedule.symmetry.table
+    surplus = np.zeros((ranks, ranks + 1), dtype=np.int64)  # the last column stands for NOBODY
+    owner, peer = np.array(listed, dtype=np.int64).reshape(-1, 2).T
+    np.add.at(surplus, (table[:, owner], np.where(peer == NOBODY, NOBODY, table[:, peer])), 1)
+    owner, peer = np.array(schedule.demand.shards()).T
+    surplus[owner, peer] -= np.array(schedule.shares)[owner] > 0
+    for owner_, peer_ in np.argwhere(surplus)[:10].tolist():
+        verdict = (
+            "never moves" if surplus[owner_, peer_] < 0 else "moves twice, or is not part of the collective"
+        )
+        faults.add("wrong result", f"{_shard_name(owner_, NOBODY if peer_ == ranks else peer_)} {verdict}")
+
+
+def _shard_name(owner: int, peer: int) -> str:
+    return f"the shard of rank {owner}" + f" for rank {peer}" * (peer != NOBODY)
+
+
+def _run_shard(schedule: Schedule, owner: int, peer: int, transfers: list[Transfer], faults: Faults) -> None:
+    """Chunks between two edges of transfers fare alike, so the first stands for them all."""
+    demand, shard = schedule.demand, _shard_name(owner, peer)
+    layout, everyone = Layout.of("allreduce", demand.ranks, 1), range(demand.ranks)
+    phases = demand.collective.phases
+    givers = everyone if Shape.MERGE in phases else [owner]
+    takers = everyone if Shape.SPREAD in phases else [owner if peer == NOBODY else peer]
+    wanted = sum(1 << rank for rank in givers)
+    edges = sorted(
+        {0, *(t.first for t in transfers), *(t.first + t.chunks for t in transfers)}
+        - {schedule.shares[owner]}
+    )
+    by_chunk: dict[int, list[Transfer]] = {chunk: [] for chunk in edges}
+    position = {chunk: index for index, chunk in enumerate(edges)}
+    for transfer in transfers:
+        for chunk in edges[position[transfer.first] : position.get(transfer.first + transfer.chunks)]:
+            by_chunk[chunk].append(transfer)
+
+    for chunk, moves in by_chunk.items():
+        held = defaultdict(lambda: UNSET, {rank: 1 << rank for rank in givers})
+        for round_, group in groupby(moves, key=lambda transfer: transfer.round):
+            together = list(group)
+            read = {transfer.src: held[transfer.src] for transfer in together}
+            reduced: dict[int, bool] = {}
+            for transfer in together:
+                dst, value = transfer.dst, read[transfer.src]
+                if value == UNSET:
+                    faults.add(
+                        "wrong result",
+                        f"in round {round_}, rank {transfer.src} lacks chunk {chunk} of {shard}",
+                    )
+                if dst in read or (dst in reduced and not (reduced[dst] and transfer.reduce)):
+                    faults.add(
+                        "race",
+                        f"in round {round_}, rank {dst} receives chunk {chunk} of {shard} while it is in use",
+                    )
+                held[dst], reduced[dst] = (
+                    layout.add(held[dst], value) if transfer.reduce else value,
+                    transfer.reduce,
+                )
+        for rank in takers:
+            if held[rank] != wanted:
+                found = layout.describe(held[rank]).replace("input chunk 0", "the data")
+                faults.add("wrong result", f"for chunk {chunk} of {shard}, rank {rank} ends with {found}")
+
+
+def _check_routes(schedule: Schedule, topology: Topology, routes: Routes, faults: Faults) -> None:
+    _, src, dst, *_, route = schedule.columns
+    pairs = np.unique([src, dst, route], axis=1)
+    try:
+        Machine(
+            topology, routes if schedule.routes is None else schedule.routes, schedule.symmetry
+        ).route_loads(*pairs)
+    except SynthError as error:
+        faults.add("no route", str(error))
+    if schedule.routes is not None:
+        shares = schedule.routes.links.lists()
+        for first, last, index in pairs.T.tolist():
+            balance: dict[int, float] = defaultdict(float, {first: 1.0, last: -1.0})
+            for link, share in shares[index]:
+                balance[topology.links[link].src] -= share
+                balance[topology.links[link].dst] += share
+            if any(abs(flow) > 1e-9 for flow in balance.values()):
+                faults.add("no route", f"route {index} does not lead from rank {first} to rank {last}")

@@ -1,0 +1,62 @@
+"""Whether a runtime would pick a file for a call. When it does not, it falls back without a word."""
+
+from dataclasses import dataclass
+
+from synth.model.program import Program
+from synth.model.targets import Target
+from synth.model.units import format_size
+
+
+@dataclass(frozen=True)
+class Call:
+    """What the user knows of the call. None matches anything."""
+
+    size_bytes: int | None = None
+    ranks: int | None = None
+    in_place: bool | None = None
+    element_bytes: int = 4
+
+
+def reasons_to_skip(program: Program, target: Target, call: Call) -> list[str]:
+    reasons = []
+    if call.ranks not in (None, program.ranks):
+        reasons.append(f"the file is for {program.ranks} ranks, not {call.ranks}")
+    if call.in_place is not None and not (program.in_place if call.in_place else program.out_of_place):
+        reasons.append(f"the file does not serve {'in-place' if call.in_place else 'out-of-place'} calls")
+    if call.size_bytes is None:
+        return reasons
+    size = format_size(call.size_bytes)
+    if call.size_bytes < program.min_bytes:
+        reasons.append(f"{size} is below minBytes={program.min_bytes}")
+    if call.size_bytes > program.max_bytes:
+        limit = program.max_bytes if target.directory else f"{program.max_bytes + 1}, which is exclusive"
+        reasons.append(f"{size} is beyond maxBytes={limit}")
+    in_bytes = not target.directory and program.collective in ("allgather", "broadcast")
+    count, rest = divmod(call.size_bytes, 1 if in_bytes else call.element_bytes)
+    if rest or count % program.chunks:
+        unit = "bytes" if in_bytes else f"{call.element_bytes}-byte elements"
+        reasons.append(f"{size} does not divide into nchunksperloop={program.chunks} chunks of whole {unit}")
+    return reasons
+
+
+def cautions(program: Program, target: Target) -> list[str]:
+    """What no loader checks, and depends on the GPU or the environment."""
+    notes = []
+    blocks = max(len(gpu.blocks) for gpu in program.gpus.values())
+    if target.resident_blocks < blocks <= target.max_blocks:
+        notes.append(
+            f"{blocks} thread blocks must run at once, and an A100 has 108 multiprocessors: it may hang"
+        )
+    if not target.directory:
+        scratch_bytes = (
+            program.max_bytes * max(gpu.scratch_chunks for gpu in program.gpus.values()) // program.chunks
+        )
+        if scratch_bytes > 2**34:
+            notes.append(
+                f"{target.name} allocates {scratch_bytes / 2**30:,.0f} GiB of scratch at start-up, for maxBytes"
+            )
+        if program.collective == "allreduce":
+            notes.append("it runs only with MSCCL in NCCL_ALGO")
+        if program.protocol.name == "LL128" and program.collective != "alltoall":
+            notes.append("except on V100 and A100 with NVLink, it runs only with LL128 in NCCL_PROTO")
+    return notes

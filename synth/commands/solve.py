@@ -1,0 +1,36 @@
+"""`synth solve`: synthesize, verify and export."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import click
+
+from synth import api
+from synth.commands.machine import machine_options
+from synth.commands.shared import collective_options, json_option
+from synth.model.topology import Topology
+from synth.report.summary import solution_summary
+
+
+@click.command()
+@collective_options
+@click.option("--sizes", metavar="LOW..HIGH", help="Cover a range, such as 1KiB..4GiB, with a few schedules.")
+@click.option(
+    "--out",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="[default: a new folder under ./synth-out/]",
+)
+@click.option(
+    "--layout", default="both", metavar="NAME", help="in-place, out-of-place or both. [default: both]"
+)
+@click.option("--max-channels", type=int, metavar="N", help="Use fewer channels than the target allows.")
+@click.option("--max-blocks", type=int, metavar="N", help="Use fewer thread blocks per GPU.")
+@click.option("--max-steps", type=int, metavar="N", help="Use fewer steps per thread block.")
+@json_option
+@machine_options
+def solve(topology: Topology, out: Path | None, as_json: bool, **options: Any) -> None:
+    """Synthesize a schedule, verify it and write its files."""
+    solution = api.solve(topology, **options)
+    saved = solution.save(out)
+    click.echo(json.dumps(solution.to_json(saved)) if as_json else solution_summary(solution, saved))

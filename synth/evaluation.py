@@ -1,0 +1,92 @@
+"""The predicted time of a file, ours or anyone's, on a machine."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from synth.check.connections import Machine
+from synth.check.loader_rules import MALFORMED
+from synth.check.simulate import Prediction, Simulator
+from synth.emit.lanes import Spread
+from synth.model.collective import COLLECTIVES, NOBODY, Demand
+from synth.model.errors import FaultyFileError, InputError
+from synth.model.plan import Plan
+from synth.model.program import Program
+from synth.model.routes import Routing, runtime_routes
+from synth.model.schedule import Symmetry
+from synth.model.targets import PLAN, UNLIMITED, Target
+from synth.model.topology import Topology
+from synth.tuning.workshop import Candidate
+from synth.verification import Checked
+
+
+@dataclass(frozen=True, eq=False)
+class Evaluation:
+    """A file with faults is still scored, as if its connections buffered without limit where it deadlocks."""
+
+    demand: Demand
+    prediction: Prediction
+    errors: tuple[str, ...]
+
+    @property
+    def time_us(self) -> float:
+        return self.prediction.time_us
+
+    @property
+    def algbw_GBps(self) -> float:
+        return self.prediction.algbw_GBps
+
+    @property
+    def link_algbw_GBps(self) -> float:
+        return self.prediction.link_algbw_GBps
+
+    def to_json(self) -> dict[str, Any]:
+        about = {"collective": self.demand.collective.name, "gpus": self.demand.ranks}
+        return (
+            about
+            | self.prediction.to_json(self.demand.bus_factor)
+            | {"ok": not self.errors, "errors": list(self.errors)}
+        )
+
+
+def evaluate_checked(checked: Checked, topology: Topology, size_bytes: int) -> Evaluation:
+    content, errors = checked.content, tuple(checked.faults.messages())
+    if content is None or MALFORMED in checked.faults:
+        cause = next((error for error in errors if error.startswith(MALFORMED)), errors[0])
+        raise FaultyFileError(f"the file cannot be run, so it has no time: {cause}")
+    if not isinstance(content, Plan | Program):
+        raise InputError("a certificate holds no schedule: evaluate the plan or an exported file")
+    demand = (
+        content.demand
+        if isinstance(content, Plan)
+        else Demand(COLLECTIVES[content.collective], content.ranks)
+    )
+    if demand.ranks != topology.gpus:
+        raise InputError(
+            f"the file is for {demand.ranks} ranks, and {topology.name} has {topology.gpus} GPUs: check --nodes"
+        )
+    if isinstance(content, Plan):
+        return Evaluation(demand, _predict_plan(content, topology, size_bytes), errors)
+    return Evaluation(demand, _predict_program(content, checked.target or PLAN, topology, size_bytes), errors)
+
+
+def _predict_program(program: Program, target: Target, topology: Topology, size_bytes: int) -> Prediction:
+    machine = Machine(topology, runtime_routes(topology, target.routing), Symmetry(program.ranks))
+    simulator = Simulator(program.gpus, program.chunks, machine)
+    try:
+        return simulator.predict(size_bytes, program.protocol)
+    except FaultyFileError:
+        return simulator.predict(size_bytes, replace(program.protocol, depth=UNLIMITED))
+
+
+def _predict_plan(plan: Plan, topology: Topology, size_bytes: int) -> Prediction:
+    """On another machine than its own, a plan takes that machine's routes and its symmetry proves nothing."""
+    schedule, own = plan.for_size(size_bytes).schedule, plan.topology
+    at_home = (own.vertices, own.links, own.shared) == (topology.vertices, topology.links, topology.shared)
+    if not at_home:
+        schedule = replace(
+            schedule, transfers=tuple(t._replace(route=NOBODY) for t in schedule.transfers), routes=None
+        )
+    routing = PLAN.routing if plan.certificate.routing is Routing.ALL else plan.certificate.routing
+    routes = runtime_routes(topology, routing) if schedule.routes is None else schedule.routes
+    machine = Machine(topology, routes, schedule.symmetry if at_home else Symmetry(topology.gpus))
+    return Candidate.of(schedule, Spread(), PLAN, machine).simulator.predict(size_bytes, PLAN.protocols[0])

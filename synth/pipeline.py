@@ -1,0 +1,119 @@
+"""The stages in order: bound, design, tune, export, verify."""
+
+import logging
+import time
+from dataclasses import replace
+
+from synth.exports import export
+from synth.model.collective import Demand
+from synth.model.plan import Plan, SizedSchedule
+from synth.model.plan_document import certificate_to_json, plan_to_json
+from synth.model.routes import Routing
+from synth.model.targets import TARGETS
+from synth.model.topology import Topology
+from synth.model.units import format_size
+from synth.request import Request
+from synth.results import Bound, Export, SizeRange, Solution
+from synth.solvers.bound import Proof, latency_bound_s, prove_bound
+from synth.solvers.deadline import Deadline
+from synth.tuning.ranges import Window, around, cover
+from synth.tuning.workshop import Workshop
+from synth.verification import require_sound
+
+log = logging.getLogger(__name__)
+
+
+def find_bound(topology: Topology, demand: Demand, routing: Routing, deadline: Deadline) -> Proof:
+    log.info("finding routes, symmetry and the bound")
+    proof = prove_bound(topology, demand, routing, deadline)
+    require_sound(certificate_to_json(proof.certificate), None, proof.network.arcs)
+    return proof
+
+
+def bound_at(proof: Proof, size_bytes: int) -> Bound:
+    return Bound(proof.certificate, size_bytes, latency_bound_s(proof, size_bytes))
+
+
+def synthesize(topology: Topology, request: Request, deadline: Deadline) -> Solution:
+    started = time.monotonic()
+    proof = find_bound(topology, request.demand, request.routing, deadline)
+    windows = _tune(proof, request, deadline)
+
+    log.info("writing and verifying")
+    plan = Plan(proof.certificate, tuple(map(_sized, windows)))
+    plan_json = plan_to_json(plan)
+    require_sound(plan_json, None, proof.network.arcs)
+    ranges = []
+    for window in windows:
+        exports = export(window, request)
+        for file in exports:
+            require_sound(file.text, request.target, proof.network.arcs)
+        ranges.append(_size_range(window, exports, proof))
+
+    notes = [
+        *request.notes,
+        *_call_notes(request, ranges),
+        *_cost_of_limits(proof, request, windows, deadline),
+    ]
+    return Solution(
+        request, plan, plan_json, tuple(ranges), tuple(notes), deadline.cut_in, time.monotonic() - started
+    )
+
+
+def _tune(proof: Proof, request: Request, deadline: Deadline) -> list[Window]:
+    workshop = Workshop(proof, request.target, deadline)
+    if request.is_range:
+        return cover(workshop, request.min_bytes, request.max_bytes, request.most_windows)
+    return [around(workshop, request.max_bytes)]
+
+
+def _sized(window: Window) -> SizedSchedule:
+    choice = window.choice
+    return SizedSchedule(
+        choice.candidate.schedule, choice.prediction.size_bytes, window.min_bytes, window.max_bytes
+    )
+
+
+def _size_range(window: Window, exports: tuple[Export, ...], proof: Proof) -> SizeRange:
+    choice = window.choice
+    bound = bound_at(proof, choice.prediction.size_bytes)
+    chunks, channels = choice.candidate.schedule.chunks, choice.candidate.lanes.channels
+    return SizeRange(
+        window.min_bytes,
+        window.max_bytes,
+        choice.protocol.name,
+        chunks,
+        channels,
+        bound,
+        choice.prediction,
+        exports,
+    )
+
+
+def _call_notes(request: Request, ranges: list[SizeRange]) -> list[str]:
+    """What makes a runtime skip a file, or costs it memory, without a word."""
+    target, notes = request.target, []
+    multiple = ranges[0].chunks * target.alignment_bytes
+    if target.exports and not request.is_range and request.max_bytes % multiple:
+        notes.append(
+            f"{target.name} uses the files only for calls whose element count is a multiple of {ranges[0].chunks}."
+            f" {format_size(request.max_bytes)} of float32 is not; {max(1, request.max_bytes // multiple) * multiple:,} bytes is."
+        )
+    scratch_bytes = max((file.scratch_bytes for each in ranges for file in each.exports), default=0)
+    if scratch_bytes >= 2**28:
+        when = "for the largest size" if target.directory else "at start-up"
+        notes.append(f"{target.name} allocates {scratch_bytes / 2**30:.1f} GiB of scratch on a GPU {when}.")
+    return notes
+
+
+def _cost_of_limits(proof: Proof, request: Request, windows: list[Window], deadline: Deadline) -> list[str]:
+    """What the user's own limits cost, at the largest size that was tuned."""
+    full = TARGETS[request.target.name]
+    if request.target == full or deadline.passed():
+        return []
+    tight = windows[-1].choice.prediction
+    free = _tune(proof, replace(request, target=full, max_bytes=tight.size_bytes, is_range=False), deadline)
+    free_us = min(free[0].choice.prediction.time_us, tight.time_us)
+    return [
+        f"Your limits cost {tight.time_us / free_us - 1:.1%} in predicted time: {free_us:,.1f} us without them."
+    ]

@@ -1,0 +1,107 @@
+"""What the commands print on a terminal."""
+
+import shlex
+from pathlib import Path
+
+from synth.check.simulate import Prediction
+from synth.model.units import format_size
+from synth.report.loading import shell_lines
+from synth.results import Bound, Saved, SizeRange, Solution
+
+_SCOPES = {"any": "any algorithm", "trees": "reduce and broadcast trees"}
+
+
+def bound_summary(bound: Bound) -> str:
+    return "\n".join(
+        [
+            _title(bound, format_size(bound.size_bytes)),
+            *_bound_rows(bound),
+            _row("bottleneck", bound.bottleneck),
+        ]
+    )
+
+
+def solution_summary(solution: Solution, saved: Saved) -> str:
+    request, bound, last = solution.request, solution.bound, solution.ranges[-1]
+    if request.is_range:
+        lines = [_title(bound, f"{format_size(request.min_bytes)} to {format_size(request.max_bytes)}")]
+        lines += [_bound_rows(bound)[0].partition(" in ")[0], *_range_table(solution.ranges)]
+    else:
+        lines = [_title(bound, format_size(request.max_bytes)), *_bound_rows(bound)]
+        lines += prediction_rows(last.prediction, request.demand.bus_factor)
+        shape = (
+            f"{last.chunks} chunks" + f", {last.channels} channels, {last.protocol}" * request.target.exports
+        )
+        lines.append(_row("gap", f"{last.gap:.1%} below the bound, with {shape}"))
+        if saved.exports:
+            lines.append(
+                _row("serves", f"calls of {format_size(last.min_bytes)} to {format_size(last.max_bytes)}")
+            )
+    lines.append(_row("bottleneck", bound.bottleneck))
+    lines += ["", f"Verified in {solution.seconds:.1f} s, and written to {_near(saved.folder)}:"]
+    lines += [
+        f"  {path.relative_to(saved.folder)}"
+        for path in (*saved.exports, saved.plan, saved.certificate, saved.script)
+    ]
+    if saved.environment:
+        lines += [
+            "",
+            f"To load them in {request.target.name}:",
+            *(f"  {line}" for line in shell_lines(saved.environment)),
+        ]
+    lines += ["", f"To run the plan on PyTorch: synth run {shlex.quote(_near(saved.plan))}"]
+    notes = list(solution.notes)
+    if solution.time_limit_reached:
+        notes.append("The time limit cut the search short. The bound is proven, but may not be the tightest.")
+    return "\n".join([*lines, *(f"Note: {note}" for note in notes)])
+
+
+def prediction_rows(prediction: Prediction, bus_factor: float) -> list[str]:
+    return [
+        _row(
+            "link limit",
+            f"{_rates(prediction.link_algbw_GBps, bus_factor)}, from the schedule's busiest link",
+        ),
+        _row("predicted", f"{_rates(prediction.algbw_GBps, bus_factor)} in {prediction.time_us:,.1f} us"),
+    ]
+
+
+def _title(bound: Bound, sizes: str) -> str:
+    demand = bound.certificate.demand
+    root = f" with root {demand.root}" if demand.root is not None else ""
+    return f"{demand.collective.name}{root} of {sizes} on {bound.certificate.topology.name} ({demand.ranks} GPUs)"
+
+
+def _bound_rows(bound: Bound) -> list[str]:
+    rates = _rates(bound.algbw_GBps, bound.certificate.demand.bus_factor)
+    return [
+        _row("bound", f"{rates} in {bound.time_us:,.1f} us, proven for {_SCOPES[bound.scope]}"),
+        _row("", f"at least {bound.latency_time_us:,.1f} us with the links' latencies"),
+    ]
+
+
+def _range_table(ranges: tuple[SizeRange, ...]) -> list[str]:
+    rows: list[tuple[str, ...]] = [
+        ("from", "protocol", "chunks", "channels", "at size", "bound us", "predicted us", "algbw GB/s")
+    ]
+    for each in ranges:
+        shape = (format_size(each.min_bytes), each.protocol, str(each.chunks), str(each.channels))
+        figures = (
+            f"{x:,.1f}"
+            for x in (each.bound.latency_time_us, each.prediction.time_us, each.prediction.algbw_GBps)
+        )
+        rows.append((*shape, format_size(each.prediction.size_bytes), *figures))
+    widths = [max(map(len, column)) + 2 for column in zip(*rows, strict=True)]
+    return ["".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True)) for row in rows]
+
+
+def _rates(algbw_GBps: float, bus_factor: float) -> str:
+    return f"algbw {algbw_GBps:.6g} GB/s (busbw {algbw_GBps * bus_factor:.6g})"
+
+
+def _row(label: str, text: str) -> str:
+    return f"  {label:<12}{text}"
+
+
+def _near(path: Path) -> str:
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)

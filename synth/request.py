@@ -1,0 +1,88 @@
+"""What the user asked for, checked once."""
+
+import math
+import re
+from dataclasses import dataclass
+
+from synth.model.collective import Demand
+from synth.model.errors import InputError, quote, unknown
+from synth.model.routes import Routing
+from synth.model.targets import PLAN, Target, target_named
+from synth.model.units import format_size, parse_size
+
+DEFAULT_SIZE = "1GiB"
+_LAYOUTS = {"both": (True, False), "in-place": (True,), "out-of-place": (False,)}
+
+
+@dataclass(frozen=True)
+class Request:
+    demand: Demand
+    target: Target  # the plan alone, if the target that was asked for cannot carry the collective
+    routing: Routing
+    min_bytes: int
+    max_bytes: int
+    is_range: bool
+    in_place: tuple[bool, ...]  # one export for each
+    notes: tuple[str, ...]
+
+    @property
+    def most_windows(self) -> int:
+        return min(16, self.target.max_files // len(self.in_place))
+
+
+def choose_target(
+    name: str | None, all_routes: bool, demand: Demand
+) -> tuple[Target, Routing, tuple[str, ...]]:
+    """The target that gets files, the routes that it can take, and what the user should know of that choice."""
+    target = target_named(name or ("plan" if all_routes else "msccl"))
+    if all_routes and target is not PLAN:
+        raise InputError(f"{target.name} cannot choose its routes: use --all-routes with --target plan")
+    if all_routes:
+        return (
+            target,
+            Routing.ALL,
+            ("This plan is for study: it counts on routes that no runtime can choose.",),
+        )
+    if target.exports and demand.collective.rooted:
+        name = demand.collective.name
+        note = (
+            f"Only the plan serves {name}: {target.name} would run a file made for one root for every root."
+        )
+        return PLAN, PLAN.routing, (note,)
+    return target, target.routing, ()
+
+
+def size_range(size: object, sizes: object) -> tuple[int, int]:
+    if sizes is None:
+        return (parse_size(DEFAULT_SIZE if size is None else size),) * 2
+    if size is not None:
+        raise InputError("give --size or --sizes, not both")
+    ends = re.split(r"\.{2,3}|:|(?<=[^eE])-", sizes) if isinstance(sizes, str) else sizes
+    if not isinstance(ends, list | tuple) or len(ends) != 2:
+        raise InputError(f"cannot read the range {quote(sizes)}: write it like 1KiB..4GiB")
+    low, high = map(parse_size, ends)
+    if low > high:
+        raise InputError(
+            f"the range runs from {format_size(low)} down to {format_size(high)}: put the smaller first"
+        )
+    return low, high
+
+
+def layouts(name: str, demand: Demand) -> tuple[bool, ...]:
+    """Whether each export is in place. Alltoall never is: its blocks would overwrite each other."""
+    chosen = _LAYOUTS.get(name.strip().lower().replace("_", "-"))
+    if chosen is None:
+        raise unknown("layout", name, _LAYOUTS)
+    if demand.collective.name != "alltoall":
+        return chosen
+    if False not in chosen:
+        raise InputError("alltoall has no in-place form: leave out --layout")
+    return (False,)
+
+
+def time_limit_s(seconds: object) -> float | None:
+    if seconds is None:
+        return None
+    if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not 0 < seconds < math.inf:
+        raise InputError(f"the time limit must be a number of seconds above zero, not {quote(seconds)}")
+    return float(seconds)

@@ -1,0 +1,180 @@
+"""What the Python API returns. `to_json` gives what the matching command prints with `--json`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from synth.check.simulate import Prediction
+from synth.model.certificate import Certificate
+from synth.model.plan import Plan
+from synth.model.plan_document import certificate_to_json
+from synth.output import OutputFolder
+from synth.report.bottleneck import describe_bottleneck
+from synth.report.loading import environment
+from synth.request import Request
+from synth.runtime.launcher import launcher_script
+
+
+@dataclass(frozen=True, eq=False)
+class Bound:
+    """A proven limit. `algbw_GBps` and `time_us` count bandwidth alone."""
+
+    certificate: Certificate
+    size_bytes: int
+    latency_time_s: float
+
+    @property
+    def algbw_GBps(self) -> float:
+        return self.certificate.bytes_per_s / 1e9
+
+    @property
+    def time_us(self) -> float:
+        return self.size_bytes / self.certificate.bytes_per_s * 1e6
+
+    @property
+    def latency_time_us(self) -> float:
+        """A limit that also counts the links' latencies."""
+        return self.latency_time_s * 1e6
+
+    @property
+    def scope(self) -> str:
+        return self.certificate.scope
+
+    @property
+    def bottleneck(self) -> str:
+        return describe_bottleneck(self.certificate)
+
+    def to_json(self) -> dict[str, Any]:
+        demand = self.certificate.demand
+        return {
+            "collective": demand.collective.name,
+            "gpus": demand.ranks,
+            "size_bytes": self.size_bytes,
+            "bound_algbw_GBps": self.algbw_GBps,
+            "bound_busbw_GBps": self.algbw_GBps * demand.bus_factor,
+            "bound_time_us": self.time_us,
+            "bound_latency_time_us": self.latency_time_us,
+            "bound_scope": self.scope,
+            "bottleneck": self.bottleneck,
+        }
+
+
+@dataclass(frozen=True)
+class Export:
+    """A verified file for the target. `name` is relative to the output folder."""
+
+    name: str
+    text: str
+    scratch_bytes: int
+
+
+@dataclass(frozen=True, eq=False)
+class SizeRange:
+    """One schedule: the sizes that it serves, both inclusive, and its figures at one of them."""
+
+    min_bytes: int
+    max_bytes: int
+    protocol: str
+    chunks: int
+    channels: int
+    bound: Bound
+    prediction: Prediction
+    exports: tuple[Export, ...]
+
+    @property
+    def gap(self) -> float:
+        """The part of the bound's bandwidth that the prediction falls short by."""
+        return 1 - self.prediction.algbw_GBps / self.bound.algbw_GBps
+
+    def to_json(self) -> dict[str, Any]:
+        figures = self.prediction.to_json(self.bound.certificate.demand.bus_factor)
+        shape = {"protocol": self.protocol, "chunks": self.chunks, "channels": self.channels}
+        return (
+            {"min_bytes": self.min_bytes, "max_bytes": self.max_bytes} | shape | figures | {"gap": self.gap}
+        )
+
+
+@dataclass(frozen=True)
+class Saved:
+    """The files of a solution, and the environment variables that make its target load them."""
+
+    folder: Path
+    plan: Path
+    certificate: Path
+    script: Path
+    exports: tuple[Path, ...]
+    environment: dict[str, str]
+
+
+@dataclass(frozen=True, eq=False)
+class Solution:
+    """Verified schedules, not yet on disk. For a range, the single figures are the last schedule's."""
+
+    request: Request
+    plan: Plan
+    plan_json: str
+    ranges: tuple[SizeRange, ...]
+    notes: tuple[str, ...]
+    time_limit_reached: bool
+    seconds: float
+
+    @property
+    def bound(self) -> Bound:
+        return self.ranges[-1].bound
+
+    @property
+    def time_us(self) -> float:
+        """Predicted."""
+        return self.ranges[-1].prediction.time_us
+
+    @property
+    def algbw_GBps(self) -> float:
+        """Predicted."""
+        return self.ranges[-1].prediction.algbw_GBps
+
+    @property
+    def link_algbw_GBps(self) -> float:
+        """What the schedule's busiest link allows."""
+        return self.ranges[-1].prediction.link_algbw_GBps
+
+    @property
+    def exports(self) -> tuple[Export, ...]:
+        return tuple(file for size_range in self.ranges for file in size_range.exports)
+
+    def save(self, folder: Path | str | None = None) -> Saved:
+        """Write all files or none. The default is a new folder under `./synth-out/`."""
+        name, target = self.plan.demand.collective.name, self.request.target
+        plan, certificate, script = f"{name}.plan.json", f"{name}.certificate.json", f"run_{name}.py"
+        files = {
+            plan: self.plan_json,
+            certificate: certificate_to_json(self.plan.certificate),
+            script: launcher_script(plan),
+        }
+        output = OutputFolder.at(folder, f"{self.plan.topology.name}-{name}")
+        exports = tuple(output.path / file.name for file in self.exports)
+        variables = environment(target, self.plan.topology, exports, {each.protocol for each in self.ranges})
+        superseded = f"{target.name}/{name}-*" if target.directory else None
+        output.write(files | {file.name: file.text for file in self.exports}, superseded)
+        return Saved(
+            output.path, *(output.path / file for file in (plan, certificate, script)), exports, variables
+        )
+
+    def to_json(self, saved: Saved) -> dict[str, Any]:
+        def paths(files: tuple[Export, ...]) -> list[str]:
+            return [str(saved.folder / file.name) for file in files]
+
+        document = self.bound.to_json() | self.ranges[-1].to_json()
+        if self.request.is_range:
+            document |= {"min_bytes": self.request.min_bytes, "max_bytes": self.request.max_bytes}
+            document["ranges"] = [each.to_json() | {"exports": paths(each.exports)} for each in self.ranges]
+        return document | {
+            "target": self.request.target.name,
+            "seconds": self.seconds,
+            "time_limit_reached": self.time_limit_reached,
+            "plan": str(saved.plan),
+            "certificate": str(saved.certificate),
+            "script": str(saved.script),
+            "exports": paths(self.exports),
+            "environment": saved.environment,
+            "notes": list(self.notes),
+        }

@@ -1,0 +1,83 @@
+"""The few schedules that cover a range of sizes, each with a window of its own."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from synth.model.arrays import Floats
+from synth.tuning.search import best_choice
+from synth.tuning.workshop import Choice, Workshop
+
+_WINDOW_COST = 0.001  # another window must save about 3% at one size
+_HOPELESS = 3.0  # times the best: such a choice is not worth simulating
+
+
+@dataclass(frozen=True, eq=False)
+class Window:
+    """A choice, scored at a size inside the window. Both ends are inclusive."""
+
+    choice: Choice
+    min_bytes: int
+    max_bytes: int
+
+
+def around(workshop: Workshop, size_bytes: int) -> Window:
+    """The schedule for one size. It serves from half to twice that, where it is still a fair choice."""
+    return Window(best_choice(workshop, size_bytes), size_bytes // 2, 2 * size_bytes)
+
+
+def cover(workshop: Workshop, min_bytes: int, max_bytes: int, most: int) -> list[Window]:
+    """At most `most` windows, with no hole or overlap."""
+    unit = workshop.target.alignment_bytes * workshop.demand.parts
+    # Sizes at which a call has a power of two per part, as most do. A narrow range is judged by its start.
+    sizes = [unit << k for k in range(64) if min_bytes <= unit << k <= max_bytes] or [min_bytes]
+    choices: list[Choice] = []
+    for size in dict.fromkeys([sizes[0], sizes[-1], *sizes[2::2]]):
+        if len(choices) < 2 or not workshop.deadline.passed():
+            choices.append(best_choice(workshop, size))
+    runs = _partition(_regrets(workshop, choices, sizes), most)
+    starts = [min_bytes] + [sizes[first] for first, _, _ in runs[1:]] + [max_bytes + 1]
+    windows = []
+    for (first, last, index), start, end in zip(runs, starts, starts[1:], strict=False):
+        candidate, protocol = choices[index].candidate, choices[index].protocol
+        size = min(max(choices[index].prediction.size_bytes, sizes[first]), sizes[last])
+        windows.append(
+            Window(Choice(candidate, protocol, candidate.simulator.predict(size, protocol)), start, end - 1)
+        )
+    return windows
+
+
+def _regrets(workshop: Workshop, choices: list[Choice], sizes: list[int]) -> Floats:
+    """Choices by sizes: the squared log of the time over the best time. Infinite if the chunks cannot divide."""
+    times = np.full((len(choices), len(sizes)), math.inf)
+    for column, size in enumerate(sizes):
+        nearest = sorted(
+            range(len(choices)), key=lambda k: abs(math.log(choices[k].prediction.size_bytes / size))
+        )
+        for row in nearest:
+            simulator, protocol = choices[row].candidate.simulator, choices[row].protocol
+            if simulator.chunks <= max(
+                workshop.most_chunks(size) * workshop.demand.parts, choices[0].candidate.schedule.chunks
+            ):
+                floor_s, best_s = simulator.floor_s(size, protocol), times[:, column].min()
+                skip = floor_s > _HOPELESS * best_s or (best_s < math.inf and workshop.deadline.passed())
+                times[row, column] = (
+                    max(floor_s, _HOPELESS * best_s) if skip else simulator.predict(size, protocol).time_s
+                )
+    return np.log(times / times.min(axis=0)) ** 2
+
+
+def _partition(regret: Floats, most: int) -> list[tuple[int, int, int]]:
+    """(first size, last size, choice) of each run, with the least regret in all."""
+    sizes = regret.shape[1]
+    best: list[tuple[float, list[tuple[int, int, int]]]] = [(0.0, [])] + [(math.inf, [])] * sizes
+    for _ in range(min(most, sizes)):
+        before = list(best)
+        for end in range(1, sizes + 1):
+            for first in range(end):
+                totals = regret[:, first:end].sum(axis=1)
+                cost, runs = before[first]
+                offer = (cost + totals.min() + _WINDOW_COST, [*runs, (first, end - 1, int(totals.argmin()))])
+                best[end] = min(best[end], offer)
+    return best[-1][1]

@@ -1,0 +1,124 @@
+"""Turns a design into a lowered program for one target, and scores it."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from synth.check.connections import Machine
+from synth.check.simulate import Prediction, Simulator
+from synth.emit.lanes import DoesNotFitError, Lanes, Spread, assign_lanes
+from synth.emit.lower import lower
+from synth.model.errors import NoScheduleError
+from synth.model.program import Protocol
+from synth.model.schedule import Schedule, Symmetry
+from synth.model.targets import Target
+from synth.model.topology import LinkKind, VertexKind
+from synth.solvers.bound import Proof
+from synth.solvers.deadline import Deadline
+from synth.solvers.designs import Design, Designer
+from synth.solvers.link_schedule import schedule_links
+from synth.solvers.network import Network
+
+BANDWIDTH_SIZE_BYTES = 256 * 2**20  # from here up, the links are filled and latency comes second
+_STEPS_TO_DOUBLE = 1_200_000  # every rank parses the whole file, so more steps must buy a shorter time
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    """A schedule with its lanes. One that cannot fit the target is never made."""
+
+    schedule: Schedule
+    lanes: Lanes
+    simulator: Simulator
+    steps: int  # that the files hold
+
+    @staticmethod
+    def of(schedule: Schedule, spread: Spread, target: Target, machine: Machine) -> "Candidate":
+        """Which shards lie together differs from rank to rank, so merged programs are simulated whole."""
+        if spread.merge:
+            machine = replace(machine, symmetry=Symmetry(schedule.demand.ranks))
+        lanes = assign_lanes(schedule, target, spread)
+        gpus = lower(schedule, lanes, target, False, machine.symmetry.representatives)
+        steps = sum(len(block.steps) for gpu in gpus.values() for block in gpu.blocks)
+        copies = len(machine.symmetry) if target.exports else 1
+        return Candidate(schedule, lanes, Simulator(gpus, schedule.chunks, machine), steps * copies)
+
+
+@dataclass(frozen=True, eq=False)
+class Choice:
+    candidate: Candidate
+    protocol: Protocol
+    prediction: Prediction
+
+    @property
+    def cost(self) -> float:
+        """The predicted time, with a small charge for long files and, among equals, for channels."""
+        return self.prediction.time_s * (
+            1 + self.candidate.steps / _STEPS_TO_DOUBLE + self.candidate.lanes.channels * 1e-5
+        )
+
+
+class Workshop:
+    def __init__(self, proof: Proof, target: Target, deadline: Deadline) -> None:
+        self.proof, self.target, self.deadline = proof, target, deadline
+        self.topology, self.demand = proof.certificate.topology, proof.certificate.demand
+        connections = min(target.resident_blocks, 2 * target.max_channels * target.max_peers_per_channel)
+        self.designer = Designer(proof, connections, deadline)
+        self.misfit: NoScheduleError | None = None  # why the last candidate could not be made
+        safe = target.ll128 and _ll128_is_safe(proof.network)
+        self._protocols = [protocol for protocol in target.protocols if safe or protocol.name != "LL128"]
+
+    def most_chunks(self, size_bytes: int) -> int:
+        """The most chunks per part of the buffer. A runtime skips a file whose chunks do not divide the call."""
+        units, rest = divmod(size_bytes, self.target.alignment_bytes * self.demand.parts)
+        most = units & -units if self.target.exports and not rest else units
+        return 1 << max(1, min(most, (self.target.max_offset + 1) // self.demand.parts)).bit_length() - 1
+
+    def schedule(self, design: Design, grain: int, size_bytes: int, strict: bool) -> Schedule:
+        quotient, symmetry, grain = (
+            self.designer.quotient,
+            self.designer.symmetry,
+            min(grain, self.target.max_count),
+        )
+        return schedule_links(quotient, symmetry, design, grain, size_bytes, strict, self.deadline)
+
+    def candidate(self, schedule: Schedule, spread: Spread) -> Candidate | None:
+        routes = self.proof.network.arcs if schedule.routes is None else schedule.routes
+        try:
+            return Candidate.of(
+                schedule, spread, self.target, Machine(self.topology, routes, schedule.symmetry)
+            )
+        except DoesNotFitError as error:
+            self.misfit = error
+            return None
+
+    def fits(self, design: Design) -> bool:
+        if not self.target.exports:
+            return True
+        schedule = self.schedule(design, max(design.values()), BANDWIDTH_SIZE_BYTES, strict=False)
+        return self.candidate(schedule, Spread()) is not None
+
+    def least_cost(self, link_time_s: float, transfers: int) -> float:
+        """Below the cost of any choice with this link time and so many transfers."""
+        copies = len(self.designer.symmetry) if self.target.exports else 1
+        return link_time_s * (1 + 2 * transfers * copies / _STEPS_TO_DOUBLE)
+
+    def choose_protocol(self, candidate: Candidate, size_bytes: int) -> Choice:
+        """The protocol that is predicted fastest. One whose wire time alone loses is not simulated."""
+        simulator, choices = candidate.simulator, list[Choice]()
+        protocols = self._protocols[: 1 if size_bytes >= BANDWIDTH_SIZE_BYTES else None]
+        for protocol in sorted(protocols, key=lambda protocol: simulator.floor_s(size_bytes, protocol)):
+            if all(simulator.floor_s(size_bytes, protocol) < choice.prediction.time_s for choice in choices):
+                choices.append(Choice(candidate, protocol, simulator.predict(size_bytes, protocol)))
+        return min(choices, key=lambda choice: choice.prediction.time_s)
+
+
+def _ll128_is_safe(network: Network) -> bool:
+    """LL128 relies on 128-byte stores arriving whole: true of NVLink, and of a NIC that no CPU separates."""
+    topology, links = network.topology, network.arcs.links
+    at_cpu = [vertex.kind in (VertexKind.CPU, VertexKind.MEMORY) for vertex in topology.vertices]
+    marks = [
+        (k.kind is not LinkKind.FABRIC, k.kind is LinkKind.NETWORK, at_cpu[k.dst]) for k in topology.links
+    ]
+    other, wire, cpu = (links.row_sums(np.array(mark, dtype=float)) > 0 for mark in zip(*marks, strict=True))
+    return bool(not other.all() and (~other | (wire & ~cpu)).all())

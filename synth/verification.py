@@ -1,0 +1,122 @@
+"""Reads a plan, a certificate or a runtime's file, whichever it is, and runs the checks that suit it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from synth.check.certificate import check_certificate
+from synth.check.loader_rules import check_program
+from synth.check.plan import check_plan
+from synth.check.selection import Call, cautions, reasons_to_skip
+from synth.emit.msccl_reader import read_xml
+from synth.model import fields
+from synth.model.certificate import Certificate
+from synth.model.errors import FaultyFileError, InputError
+from synth.model.faults import Faults
+from synth.model.files import parse_json, read_bytes
+from synth.model.plan import Plan
+from synth.model.plan_document import MAX_FILE_BYTES, from_document
+from synth.model.program import Program
+from synth.model.routes import Routes, runtime_routes
+from synth.model.targets import Target
+
+
+@dataclass(frozen=True, eq=False)
+class Checked:
+    """`content` is None if the file was too damaged to read. `target` is the runtime it was judged for."""
+
+    content: Plan | Certificate | Program | None
+    target: Target | None
+    faults: Faults
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """`chosen` says whether the runtime would pick the file for the call, if one was described."""
+
+    subject: str
+    errors: tuple[str, ...]
+    notes: tuple[str, ...] = ()
+    chosen: bool | None = None
+    reasons: tuple[str, ...] = ()
+
+    @property
+    def ok(self) -> bool:
+        return not self.errors
+
+    def to_json(self) -> dict[str, Any]:
+        document = {
+            "ok": self.ok,
+            "errors": list(self.errors),
+            "subject": self.subject,
+            "notes": list(self.notes),
+        }
+        return document | (
+            {} if self.chosen is None else {"chosen": self.chosen, "reasons": list(self.reasons)}
+        )
+
+
+def check_file(path: Path, target: Target | None) -> Checked:
+    content = read_bytes(path, MAX_FILE_BYTES)
+    with fields.inside(str(path)):
+        return check_content(content, target)
+
+
+def check_content(content: bytes, target: Target | None, routes: Routes | None = None) -> Checked:
+    """`routes` spares finding the runtime's routes again."""
+    faults = Faults()
+    opening = content[:4096].lstrip(b"\xef\xbb\xbf\xff\xfe\x00 \t\r\n")[:1]
+    if opening == b"<":
+        program, target = read_xml(content, target, faults)
+        check_program(program, target, faults)
+        return Checked(program, target, faults)
+    if opening != b"{":
+        raise InputError("this is not a plan, a certificate or MSCCL XML" if opening else "the file is empty")
+    try:
+        loaded = from_document(parse_json(content))
+    except FaultyFileError as error:
+        faults.add("damaged", str(error))
+        return Checked(None, None, faults)
+    certificate = loaded.certificate if isinstance(loaded, Plan) else loaded
+    routes = runtime_routes(certificate.topology, certificate.routing) if routes is None else routes
+    if isinstance(loaded, Plan):
+        check_plan(loaded, routes, faults)
+    else:
+        check_certificate(loaded, routes, faults)
+    return Checked(loaded, None, faults)
+
+
+def require_sound(text: str, target: Target | None, routes: Routes) -> None:
+    """Check the very bytes that are about to be written."""
+    if faults := check_content(text.encode(), target, routes).faults:
+        raise FaultyFileError(
+            f"synth's own output failed verification, so nothing was written: {faults.messages()[0]}"
+        )
+
+
+def verdict(checked: Checked, call: Call) -> Verdict:
+    content, target, errors = checked.content, checked.target, tuple(checked.faults.messages())
+    if isinstance(content, Program) and target:
+        subject = f"{content.collective} on {content.ranks} ranks, for {target.name}"
+        reasons = reasons_to_skip(content, target, call)
+        reasons += [error for error in errors if error.startswith(("rejected", "broken limit"))][:1]
+        asked = call != Call(element_bytes=call.element_bytes)
+        return Verdict(
+            subject,
+            errors,
+            tuple(cautions(content, target)),
+            not reasons if asked else None,
+            tuple(reasons) * asked,
+        )
+    if not isinstance(content, Plan | Certificate):
+        return Verdict("a plan", errors)
+    certificate, demand = content.certificate if isinstance(content, Plan) else content, content.demand
+    subject = f"a {type(content).__name__.lower()} for {demand.collective.name} on {demand.ranks} ranks"
+    subject += f", with a bound of {certificate.bytes_per_s / 1e9:.6g} GB/s"
+    if call.ranks in (None, demand.ranks):
+        return Verdict(
+            subject, errors, chosen=None if call.ranks is None and call.size_bytes is None else True
+        )
+    return Verdict(
+        subject, errors, chosen=False, reasons=(f"the file is for {demand.ranks} ranks, not {call.ranks}",)
+    )
