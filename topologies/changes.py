@@ -11,10 +11,10 @@ from synth.model.topology import LinkKind, Topology, VertexKind
 from synth.model.units import MAX_BYTES_PER_S, MIN_BYTES_PER_S
 from synth.topologies.edits import components, edited, noting
 from synth.topologies.hardware import NIC_EFFICIENCY, PCIE
-from synth.topologies.notes import listing
+from synth.topologies.notes import Caution, listing
 from synth.topologies.options import Options, finite_rate, positive
 
-MAX_CHANGES = 4096
+MAX_CHANGES, MAX_PATTERNS = 4096, 64
 
 _EFFICIENCY = {
     LinkKind.FABRIC: 0.8,
@@ -28,8 +28,11 @@ def apply_changes(topology: Topology, options: Options) -> Topology:
     """All names and ranks are those of the machine before any of the changes."""
     if not (options.fail or options.slow or options.gpus):
         return topology
-    if len(options.fail or ()) + len(options.slow or ()) > MAX_CHANGES:
-        raise InputError(f"there are more than {MAX_CHANGES:,} failed and slow links, which is the limit")
+    changes = [*(options.fail or ()), *(options.slow or ())]
+    if len(changes) > MAX_CHANGES or sum("*" in text for text in changes) > MAX_PATTERNS:
+        raise InputError(
+            f"--fail and --slow pass the limit of {MAX_CHANGES:,} entries, {MAX_PATTERNS} with a '*'"
+        )
     names = _Names(topology)
     rates: dict[int, float] = {}
     for text in options.slow or ():
@@ -46,7 +49,13 @@ def apply_changes(topology: Topology, options: Options) -> Topology:
         ranks = names.ranks(options.gpus) if options.gpus else range(topology.gpus)
     if options.gpus and len(ranks) == 1:
         raise InputError("--gpus lists the ranks to keep, not how many: write it like 0-3 or 0,1,2")
-    return _keep(topology, ranks, dead, rates)
+    changed = _keep(topology, ranks, dead, rates)
+    if options.gpus and (options.nodes or 1) > 1 and max(ranks) < topology.gpus // (options.nodes or 1):
+        text = (
+            "--gpus counts ranks across all hosts, so only the first is left (--node-gpus applies to each)."
+        )
+        return noting(changed, Caution(text))
+    return changed
 
 
 def keep_node_gpus(host: Topology, items: Sequence[str] | None) -> Topology:

@@ -17,7 +17,7 @@ from synth.topologies.options import Options
 from synth.topologies.read_slurm import SlurmLayout, read_slurm
 from synth.topologies.slurm_fabric import cable_slurm, choose_hosts, groups_of
 
-MAX_FILE_BYTES = 16 * 2**20
+MAX_DUMP_BYTES = 2 * 2**20  # of XML, a matrix or a Slurm file
 
 _ALIASES = {"rail": "rails", "rail-spine": "rails-spine", "one-switch": "switch", "fat-tree": "clos"}
 
@@ -67,7 +67,7 @@ def _slurm_cluster(hosts: list[Topology], options: Options) -> Topology:
 def _read_layout(fabric: str) -> SlurmLayout:
     if not os.path.exists(fabric):  # noqa: PTH110 - Path.exists raises on names that are too long
         raise unknown("fabric or file", fabric, FABRICS)
-    text = read_text(Path(fabric), MAX_FILE_BYTES)
+    text = read_text(Path(fabric), MAX_DUMP_BYTES)
     with fields.inside(fabric):
         return read_slurm(text)
 

@@ -1,12 +1,15 @@
 """Telling a file's format from its content, and handing it to that reader."""
 
+import re
 from dataclasses import replace
 from typing import Any
 
 from synth.model.errors import InputError, quote
 from synth.model.topology import Topology
 from synth.model.topology_document import topology_from_document
+from synth.model.units import format_size
 from synth.topologies.changes import derate
+from synth.topologies.cluster import MAX_DUMP_BYTES
 from synth.topologies.options import HOST_OPTIONS, LINK_OPTIONS, Options
 from synth.topologies.read_astra import read_astra
 from synth.topologies.read_nccl import read_nccl
@@ -38,6 +41,10 @@ _KNOWN = {
 
 def parse_document(text: str) -> dict[str, Any] | None:
     """The mapping in a YAML or JSON file, or None if the text is a program's output."""
+    if len(text) > MAX_DUMP_BYTES and not re.search(
+        r"^(\{|[ \t]*(gpus|links):)", text, re.IGNORECASE | re.MULTILINE
+    ):
+        raise InputError(f"only JSON and our flat form may pass the limit of {format_size(MAX_DUMP_BYTES)}")
     try:
         document = parse_yaml(text)
     except InputError:
@@ -57,7 +64,7 @@ def parse_document(text: str) -> dict[str, Any] | None:
 
 
 def _is_dump(text: str) -> bool:
-    return is_xml(text) or is_slurm(text) or is_smi(text)
+    return len(text) <= MAX_DUMP_BYTES and (is_xml(text) or is_slurm(text) or is_smi(text))
 
 
 def _keys(document: dict[str, Any]) -> set[str]:

@@ -4,6 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from enum import IntEnum
 from itertools import combinations
 
 from synth.model.errors import InputError
@@ -19,13 +20,21 @@ FABRIC_SWITCH = "nvswitch"
 MAX_CPUS = 64  # joined in one host; every pair has a link
 
 
+class Grade(IntEnum):
+    """Only the best grade of NIC in a host carries its collectives."""
+
+    VIRTUAL = 0
+    PLAIN = 1
+    RDMA = 2
+
+
 @dataclass(frozen=True)
 class Nic:
     """One port."""
 
     name: str
     bytes_per_s: float | None = None
-    rdma: bool = True
+    grade: Grade = Grade.RDMA
 
 
 @dataclass
@@ -138,7 +147,7 @@ def _add_nics(builder: TopologyBuilder, host: Host, options: Options) -> None:
     spare = [nic.name for nic in host.nics if nic not in compute]
     if spare and not options.nics:
         builder.assumptions.append(
-            f"Taken for storage or management, and not cabled, since each GPU has a nearer or faster NIC: "
+            f"Taken for storage or management, and not cabled, since each GPU has a nearer or better NIC: "
             f"{listing(spare)} (--nics)."
         )
     if not options.nic_rate and any(nic.bytes_per_s is None for nic in compute):
@@ -150,8 +159,9 @@ def _add_nics(builder: TopologyBuilder, host: Host, options: Options) -> None:
 
 
 def _compute_nics(host: Host) -> set[Nic]:
-    """The NICs that are the nearest of some GPU, leaving out slow ones and those without RDMA."""
-    usable = _fastest({nic for nic in host.nics if nic.rdma} or set(host.nics), 0.25)
+    """The NICs that are the nearest of some GPU, leaving out slow ones and those of a lower grade."""
+    best = max((nic.grade for nic in host.nics), default=None)
+    usable = _fastest({nic for nic in host.nics if nic.grade is best}, 0.25)
     chosen: set[Nic] = set()
 
     def unserved(slot: Slot) -> tuple[bool, set[Nic]]:

@@ -13,7 +13,7 @@ from synth.model.topology import MAX_GPUS, Topology
 from synth.model.topology_document import FORMAT, VERSION
 from synth.topologies import builtin
 from synth.topologies.changes import apply_changes, keep_node_gpus
-from synth.topologies.cluster import MAX_FILE_BYTES, build_cluster, fabric_name
+from synth.topologies.cluster import build_cluster, fabric_name
 from synth.topologies.formats import as_stated, is_short_form, parse_document, read_document, read_dump
 from synth.topologies.graphs import from_networkx
 from synth.topologies.nics import fit_nics
@@ -23,11 +23,13 @@ from synth.topologies.options import HOST_OPTIONS, LINK_OPTIONS, TABLE, Options
 
 logger = logging.getLogger(__name__)
 
+MAX_FILE_BYTES = 16 * 2**20
 MAX_NESTING = 4
 MAX_GROUPS = 64
 
 _ABOUT = ("format", "version", "name", "description", "$schema")
 _GROUP_OPTIONS = (*HOST_OPTIONS, *LINK_OPTIONS, "nodes", "nics", "nic_rate", "node_gpus")
+_CLUSTER_OPTIONS = ("nodes", "nvlink_domain", "effective", "gpus", "fail", "slow")
 
 
 def load_topology(source: Any, **options: Any) -> Topology:
@@ -149,7 +151,11 @@ def _groups(groups: list[object], name: str, options: Options, place: _Place) ->
             group = fields.mapping(_underscored(entry), ("node",), _GROUP_OPTIONS)
             node = group.pop("node")
             own = Options.of(group)
-            hosts += _node(node, name, own.over(options), place).hosts * (own.nodes or 1)
+            machine = _node(node, name, given := own.over(options), place)
+            for key in _CLUSTER_OPTIONS:
+                if getattr(machine.options, key) != getattr(given, key):
+                    raise InputError(f"the node sets '{key}', which with 'groups' must be set in this file")
+            hosts += machine.hosts * (own.nodes or 1)
             if sum(host.gpus for host in hosts) > MAX_GPUS:
                 raise InputError(f"the groups have more than {MAX_GPUS:,} GPUs, which is the limit")
     return _Machine(hosts, options)

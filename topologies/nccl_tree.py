@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from synth.model.errors import InputError
-from synth.topologies.host import Cpu, Nic, Slot
+from synth.topologies.host import Cpu, Grade, Nic, Slot
 from synth.topologies.notes import listing, warn
 from synth.topologies.options import Options
 from synth.topologies.xml_text import Element
@@ -105,7 +105,7 @@ class NcclTree:
         for port in self._ports:
             if port.net and (dev := port.net.integer("dev")) is not None and port.net.get("net") != "0":
                 name = (f"host{port.board}." if port.board else "") + (port.net.get("name") or f"nic{dev}")
-                nic = Nic(name, self._speed(port.net, options), port.net.get("gdr") != "0")
+                nic = Nic(name, self._speed(port.net, options), _grade(port.net))
                 found.append(((port.board, dev), port, nic))
         if not found:
             bare = [(port.pci, port) for port in self._ports if port.pci and not port.net]
@@ -168,6 +168,12 @@ class NcclTree:
         if sorted(cards) != list(range(len(cards))):
             self.notes.append(f"The GPUs are renumbered from 0, in the order of their {key} (--node-gpus).")
         return [cards[number] for number in sorted(cards)]
+
+
+def _grade(net: Element) -> Grade:
+    if re.match(r"veth|docker|cali|cilium|flannel|cni|virbr|br-|lxc|tun|tap|lo$", net.get("name")):
+        return Grade.VIRTUAL
+    return Grade.PLAIN if net.get("gdr") == "0" else Grade.RDMA
 
 
 def _is_one_chip(parent: Element, child: Element) -> bool:

@@ -63,7 +63,7 @@ class _Layout:
     def board(self, layout: list[object], number: int) -> list[Slot]:
         names = Counter(name for cpu in layout for name in _names(fields.sequence(cpu, "each CPU"), 0))
         nics = sum(name.startswith("nic") for name in names)
-        expected = [f"gpu{k}" for k in range(self.gpus)] + [f"nic{k}" for k in range(nics)]
+        expected = dict.fromkeys([f"gpu{k}" for k in range(self.gpus)] + [f"nic{k}" for k in range(nics)])
         if (len(layout) + names.total()) * (number + 1) > MAX_VERTICES:
             raise InputError(f"more than {MAX_VERTICES:,} devices, which is the limit")
         for name in [*expected, *names]:

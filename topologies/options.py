@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import numbers
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -19,10 +20,11 @@ def flag_name(option: str) -> str:
 
 
 def whole(value: object, what: str, low: int, high: int) -> int:
-    """A whole number, or one written as text."""
-    if isinstance(value, str) and re.fullmatch(r"\s*[0-9]{1,18}\s*", value):
-        value = int(value)
-    return fields.integer(value, what, low, high)
+    """A whole number, also when written as text or as 4.0."""
+    digits = re.fullmatch(
+        r"\s*([0-9]{1,18})(\.0*)?\s*", str(value) if isinstance(value, str | numbers.Real) else ""
+    )
+    return fields.integer(int(digits[1]) if digits else value, what, low, high)
 
 
 def positive(value: object, what: str) -> float:
@@ -52,7 +54,8 @@ def _generation(value: object) -> int:
 
 
 def _text(value: object) -> str:
-    return fields.text(os.fspath(value) if isinstance(value, os.PathLike) else value, "value")
+    plain = isinstance(value, os.PathLike | numbers.Real) and not isinstance(value, bool)
+    return fields.text(str(value) if plain else value, "value")
 
 
 def _switch(value: object) -> bool:
@@ -73,7 +76,7 @@ def _items(value: object) -> tuple[str, ...]:
 
 def _ratios(value: object) -> tuple[float, ...]:
     ratios = []
-    for item in _items(str(value) if isinstance(value, float) else _as_text(value)):
+    for item in _items(value):
         down, _, up = item.partition(":")
         ratios.append(positive(down, "a ratio") / positive(up or 1, "a ratio"))
         if not 1 <= ratios[-1] <= 1000:
@@ -81,12 +84,6 @@ def _ratios(value: object) -> tuple[float, ...]:
                 f"the ratio {quote(item)} must be from 1:1 to 1000:1, with the hosts' side first"
             )
     return tuple(ratios)
-
-
-def _as_text(value: object) -> object:
-    return (
-        [str(v) if isinstance(v, float) else v for v in value] if isinstance(value, list | tuple) else value
-    )
 
 
 def _option(parse: Callable[[object], object], metavar: str, help_text: str) -> Any:
@@ -138,7 +135,7 @@ class Options:
         for name, value in values.items():
             if name not in TABLE:
                 raise unknown("machine option", name, TABLE)
-            if value is not None and value != ():
+            if value is not None and not (name in REPEATED and value in ((), [])):
                 with fields.inside(flag_name(name)):
                     parsed[name] = TABLE[name]["parse"](value)
         return Options(**parsed)

@@ -31,6 +31,8 @@ def read_nccl(text: str, name: str, options: Options) -> Topology:
     wiring, to_cpu = _listed_links(cards, None if options.wiring else notes)
     if not (options.wiring or any(map(_links, cards))):
         wiring = _unlisted_wiring(cards, model, options, notes)
+    elif (options.wiring or "").lower() == "none":
+        wiring = Wiring()
     elif model is None:
         raise _no_model()
     elif options.wiring:

@@ -94,7 +94,7 @@ class _Components:
 
 def _short(identity: object) -> str:
     if not isinstance(identity, list):
-        return str(identity)
+        return str(identity).strip()
     parts = [_short(part) for part in identity]
     return ("" if len(parts) == 2 and parts[0].isalpha() and parts[1].isdigit() else "-").join(parts)
 
@@ -116,7 +116,7 @@ def _caps(entries: object, parts: _Components, known: dict[Edge, float]) -> list
             edges = dict.fromkeys(
                 _capped_edge(pair, parts, known) for pair in fields.sequence(cap["edges"], "edges")
             )
-            name = fields.text(cap.get("name", "constraint"), "name")
+            name = fields.text(cap.get("name", ""), "name") or "constraint"
             caps.append(_Cap(name, _gigabytes(cap["bound"], "bound"), list(edges)))
     return caps
 

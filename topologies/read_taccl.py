@@ -50,11 +50,11 @@ def _scale(names: list[str], notes: list[str]) -> _Scale:
     kilobytes = int(size[1]) * (1024 if size[2].upper() == "M" else 1) if size else 0
     if not size or (kilobytes < 1024 and kilobytes not in _UNIT_US):
         raise InputError(
-            "the costs need the chunk size that they were measured for: end 'name' in _1KB (costs in 0.01 us), "
+            "the costs need the chunk size they were measured for: end 'name' in _1KB (costs in 0.01 us), "
             "_32KB (0.1 us), or _1MB or more (1 us)"
         )
     unit_us = _UNIT_US.get(kilobytes, 1)
-    notes.append(f"Rates are as measured: costs are in {unit_us:g} us per {size[0]} ('name' in the file).")
+    notes.append(f"Measured rates, from costs in {unit_us:g} us per {size[0]} ('name' in the file).")
     return _Scale(kilobytes / 1024 * 1e6, unit_us)
 
 

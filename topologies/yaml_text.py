@@ -3,6 +3,7 @@
 Scalars follow YAML 1.2, since under PyYAML's 1.1 rules `2:1` is the number 121 and `010` is 8.
 """
 
+import json
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -16,6 +17,7 @@ MAX_VALUES = 2_000_000
 
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _WORDS = {"": None, "~": None, "null": None, "true": True, "yes": True, "false": False, "no": False}
+_ESCAPE = re.compile(r"\\\\|(\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2})")
 _INTEGER = re.compile(r"[+-]?(0|[1-9][0-9]{0,29})")
 _FLOAT = re.compile(
     r"[+-]?(([0-9]{1,30}\.[0-9]{0,30}|\.[0-9]{1,30})(e[+-]?[0-9]{1,3})?|[0-9]{1,30}e[+-]?[0-9]{1,3})"
@@ -25,7 +27,7 @@ _FLOAT = re.compile(
 def parse_yaml(text: str) -> Any:
     """The one document in the text, or None if there is none."""
     try:
-        events = yaml.parse(text, _LOADER)
+        events = yaml.parse(_as_yaml(text), _LOADER)
         parser = _Parser(events)
         starts = (event for event in events if isinstance(event, yaml.DocumentStartEvent))
         documents = (value for _ in starts if (value := parser.value(next(events), 0)) is not None)
@@ -38,6 +40,15 @@ def parse_yaml(text: str) -> Any:
         raise InputError(f"not valid YAML or JSON: {line}{error.problem}") from None
     except yaml.YAMLError:
         raise InputError("not valid YAML or JSON: the text holds control characters") from None
+
+
+def _as_yaml(text: str) -> str:
+    """Drop a Markdown fence, and spell JSON's escaped surrogate pairs as YAML does."""
+    if text.lstrip().startswith("```"):
+        text = re.sub(r"^```.*", "", text, flags=re.MULTILINE)
+    if not text.lstrip().startswith("{"):
+        return text
+    return _ESCAPE.sub(lambda m: "\\U{:08x}".format(ord(json.loads(f'"{m[0]}"'))) if m[1] else m[0], text)
 
 
 class _Parser:
@@ -65,7 +76,7 @@ class _Parser:
     def _grow(self, event: Any, size: int) -> None:
         self.count += size
         if self.count > MAX_VALUES:
-            raise _fault(event, f"with its aliases, the file passes the limit of {MAX_VALUES:,} values")
+            raise _fault(event, f"the file passes the limit of {MAX_VALUES:,} values, aliases included")
 
     def _content(self, event: Any, depth: int) -> Any:
         if event.tag and not event.tag.endswith((":str", ":seq", ":map")):
