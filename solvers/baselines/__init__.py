@@ -1,0 +1,1 @@
+"""The algorithms that ours is compared with. Each becomes a `Schedule`."""
