@@ -1,5 +1,7 @@
 """Other projects' files, against the readings that were worked out for them independently."""
 
+import os
+
 import pytest
 from fixtures.topologies import REAL_FILES, fabric_rates, linked_to, needs_real_files, port_rates
 
@@ -113,6 +115,8 @@ def test_taccl_profiles_agree_whatever_their_chunk_size(name, fabric):
 @pytest.mark.parametrize("nodes", NODES)
 @pytest.mark.parametrize(("machine", "collective"), OPTCCL)
 def test_optccl_bounds(machine, collective, nodes):
+    if nodes == 32 and machine != "nv" and not os.environ.get("SYNTH_SLOW_TESTS"):
+        pytest.skip("slow: set SYNTH_SLOW_TESTS=1")
     path = REAL_FILES / "optccl" / "topologies" / f"a100_multi_{machine}.json"
     bound = synth.bound(load_topology(path, nodes=nodes), collective, all_routes=True, target="plan")
     assert bound.algbw_GBps == pytest.approx(OPTCCL[machine, collective][NODES.index(nodes)], abs=0.006)

@@ -189,6 +189,8 @@ class _Tree:
     def __init__(self, builder: TopologyBuilder, host: Host, options: Options) -> None:
         self.builder, self.host, self.options = builder, host, options
         self.switches: Counter[str] = Counter()
+        generations = (slot.generation or 0 for cpu in host.cpus for slot in cpu.root.walk())
+        self.generation = options.pcie_gen or max(generations, default=0)
         switched = [(rank, len(host.devices)) for rank in host.wiring.switched]
         islands = components(len(host.devices) + 1, [*host.wiring.direct, *switched])
         self.stages_in_memory = len(set(islands[:-1])) > 1
@@ -235,7 +237,7 @@ class _Tree:
 
     def _cap_memory(self, cpu: str, below: list[str]) -> None:
         """Between GPUs that no fabric joins, what reaches a CPU is written to its memory and read again."""
-        rate = self.options.memory_rate or hardware.MEMORY_BYTES_PER_S
+        rate = self.options.memory_rate or hardware.MEMORY_BYTES_PER_S[min(max(self.generation, 3), 5)]
         links = [pair for vertex in below for pair in ((vertex, cpu), (cpu, vertex))]
         self.builder.share(f"the memory of {cpu}", rate, links)
         if not self.options.memory_rate:
