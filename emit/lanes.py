@@ -32,6 +32,7 @@ class Spread:
     lane_chunks: float = 0.0  # add lanes until none carries more chunks than this, or blocks run out
     by_stage: bool = False  # give a lane consecutive transfers, which suits many passes, or else take turns
     merge: bool = False  # send neighbouring shards that leave together as one message
+    phases_apart: bool = False  # so that the next pass's reduction need not wait for this pass's broadcast
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +45,7 @@ class Lanes:
 
 @dataclass(eq=False)
 class _Connection:
-    """The transfers between one orbit of GPU pairs, whose ends are `ends`. A copy has no transfers and no peer."""
+    """The transfers of one orbit of GPU pairs. A copy has no transfers, and an end on every rank."""
 
     ends: list[int]
     transfers: list[int]
@@ -63,11 +64,12 @@ def assign_lanes(schedule: Schedule, target: Target, spread: Spread) -> Lanes:
     _, src, dst, *_ = schedule.columns
     src_rep, dst_rep = symmetry.representative[src].tolist(), symmetry.representative[dst].tolist()
     far = symmetry.carry(dst, src, symmetry.representative[src]).tolist()
+    apart = spread.phases_apart and target.max_channels > 1 and len(schedule.demand.collective.phases) > 1
     groups = defaultdict(list)
     for index, transfer in enumerate(transfers):
-        groups[src_rep[index], far[index], transfer.route].append(index)
+        groups[src_rep[index], far[index], transfer.route, transfer.reduce and apart].append(index)
 
-    most = min(_MOST_LANES, target.max_channels)
+    most = min(_MOST_LANES, target.max_channels // (1 + apart))
     # A transfer takes up to two steps, and its share of the nops that carry further dependencies.
     per_block = target.max_steps // (2 if target.fused else 3)
     connections = [
@@ -85,13 +87,13 @@ def assign_lanes(schedule: Schedule, target: Target, spread: Spread) -> Lanes:
     _add_lanes([*connections, copy], target, spread.lane_chunks)
 
     per_pair: Counter[tuple[int, int]] = Counter()
-    for (rep, peer, _), connection in zip(groups, connections, strict=True):
+    for (rep, peer, *_), connection in zip(groups, connections, strict=True):
         per_pair[rep, peer] += connection.lanes
     channel = [0] * len(transfers)
     channels = _channel_count(connections, max(per_pair.values()), target)
     crowd: dict[tuple[int, int], list[int]] = defaultdict(lambda: [0] * channels)
-    taken = defaultdict(set)
-    for (rep, peer, _), connection in zip(groups, connections, strict=True):
+    taken: dict[tuple[int, int], set[int]] = defaultdict(set)
+    for (rep, peer, *_), connection in zip(groups, connections, strict=True):
         sending, receiving = crowd[0, connection.ends[0]], crowd[1, connection.ends[1]]
         open_channels = sorted(
             set(range(channels)) - taken[rep, peer], key=lambda c: (max(sending[c], receiving[c]), c)
@@ -109,7 +111,7 @@ def assign_lanes(schedule: Schedule, target: Target, spread: Spread) -> Lanes:
 
 
 def _add_lanes(connections: list[_Connection], target: Target, lane_chunks: float) -> None:
-    """Give the next lane to the connection whose lanes carry most, while both its ends have a block to spare."""
+    """Give the next lane to the connection whose lanes carry most, if both ends have a block to spare."""
     blocks: Counter[int] = Counter()
     for connection in connections:
         blocks.update(connection.ends * connection.lanes)

@@ -23,8 +23,8 @@ def to_xml(program: Program, target: Target) -> str:
                 f'    <tb id="{number}" send="{block.send}" recv="{block.recv}" chan="{block.channel}">'
             )
             lines += [
-                f'      <step s="{s}" type="{op}" srcbuf="{src}" srcoff="{src_at}" dstbuf="{dst}" dstoff="{dst_at}"'
-                f' cnt="{chunks}" depid="{other}" deps="{step}" hasdep="{signals:d}"/>'
+                f'      <step s="{s}" type="{op}" srcbuf="{src}" srcoff="{src_at}" dstbuf="{dst}"'
+                f' dstoff="{dst_at}" cnt="{chunks}" depid="{other}" deps="{step}" hasdep="{signals:d}"/>'
                 for s, (op, src, src_at, dst, dst_at, chunks, other, step, signals) in enumerate(block.steps)
             ]
             lines.append("    </tb>")

@@ -1,7 +1,6 @@
 """Routes for study: any path through the switches, added where prices show that it would help."""
 
 import heapq
-from collections import defaultdict
 from collections.abc import Iterator
 
 import numpy as np
@@ -43,9 +42,9 @@ def with_cheaper_routes(network: Network, weights: Floats) -> Network | None:
 def _cheaper_from(
     topology: Topology, out: list[list[tuple[int, int, int]]], src: int, known: list[float]
 ) -> Iterator[tuple[int, int, Route]]:
-    """Dijkstra by cost and then hops. Traffic splits over all ties, so symmetric pairs get symmetric routes."""
+    """Dijkstra by cost and then hops. Ties split the traffic, so symmetric pairs get symmetric routes."""
     best = {src: (0, 0)}
-    links_in = defaultdict(list)
+    links_in: dict[int, list[int]] = {}
     queue, order = [(0, 0, src)], []
     while queue:
         cost, hops, vertex = heapq.heappop(queue)
@@ -64,7 +63,7 @@ def _cheaper_from(
     needed = set(wanted)
     for vertex in reversed(order):
         if vertex in needed:
-            needed.update(topology.links[link].src for link in links_in[vertex])
+            needed.update(topology.links[link].src for link in links_in.get(vertex, ()))
     routes = {src: Route(0.0, {})}
     for vertex in order[1:]:
         if vertex in needed:

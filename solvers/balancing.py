@@ -16,7 +16,7 @@ _THRIFT = 0.02  # how much a move is charged for using capacity that the bound's
 
 
 class Balancer:
-    """Breakout search: lower the weighted excess over a target, and weigh rows more while they stay over it."""
+    """Breakout search: lower the weighted excess over a target, and weigh rows more that stay over."""
 
     def __init__(self, quotient: Quotient, counts: Counter[Column], prices: Floats) -> None:
         self._quotient, self._random = quotient, random.Random(0)

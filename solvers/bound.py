@@ -58,7 +58,7 @@ def optimal_prices(quotient: Quotient, deadline: Deadline) -> Floats:
 
 
 def latency_bound_s(proof: Proof, size_bytes: int) -> float:
-    """A bound with the links' latencies: data must reach the farthest rank, and the last byte must still travel."""
+    """A bound with latencies: data must reach the farthest rank, and the last byte must still travel."""
     certificate, arcs, demand = proof.certificate, proof.network.arcs, proof.certificate.demand
     bandwidth_s = size_bytes / certificate.bytes_per_s
     if certificate.routing is Routing.ALL:

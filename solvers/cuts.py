@@ -64,7 +64,7 @@ class _CutProgram:
         return True
 
     def improve(self) -> tuple[Floats, bool]:
-        """Solve, and add the cuts that the solution breaks. Returns its prices, and whether any were added."""
+        """Solve, and add the cuts that the solution breaks. Returns its prices, and whether any were."""
         quotient = self._quotient
         values, duals = self._program.solve()
         volumes = values[self._volumes]

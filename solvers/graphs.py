@@ -50,7 +50,7 @@ def orbits(items: int, permutations: Sequence[Ints]) -> Ints:
 
 
 def short_cuts(tail: Ints, head: Ints, capacity: Floats, supply: Floats, sinks: list[int]) -> Iterator[Bools]:
-    """For each sink that cannot collect all the supply, the smallest and the largest sink side of a minimum cut."""
+    """For each sink that cannot collect all the supply, the least and greatest sink side of a minimum cut."""
     vertices, scale = len(supply), 2**40 / supply.sum()
     supplied = np.floor(supply * scale).astype(np.int64)
     flow = max_flow.SimpleMaxFlow()

@@ -19,7 +19,14 @@ from synth.solvers.quotient import Column, Quotient
 
 _MOST_EXACT_HOPS = 64
 _TIME_STEPS = 20_000
-_BACKLOG = 2.0  # hop lengths of work that may queue on a row
+
+
+@dataclass(frozen=True)
+class Order:
+    """How to order hops. With no backlog a link takes one hop at a time, and CP-SAT solves small cases."""
+
+    wave: float = 0.7  # 1 spreads a shard's chunks over the whole time; 0 sends them all abreast
+    backlog: float = 2.0  # hop lengths of work that may queue on a row, as on a real port
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,10 +60,9 @@ def schedule_links(
     counts: Counter[Column],
     grain: int,
     size_bytes: int,
-    strict: bool,
+    order: Order,
     deadline: Deadline,
 ) -> Schedule:
-    """A `strict` order puts one hop on a link at a time. Otherwise a few may queue, as on real ports."""
     per_commodity, demand = shard_chunks(counts), quotient.demand
     per_owner = {quotient.commodities[k].owner: chunks for k, chunks in per_commodity.items()}
     owners = set(demand.members(demand.collective.owners))
@@ -68,14 +74,14 @@ def schedule_links(
     jobs = _jobs(quotient, hops, size_bytes / Schedule(demand, shares, symmetry, ()).chunks)
 
     # Chunks advance as a wave: a hop is urgent if it is early in its shard, or a long chain follows it.
-    wave_s = _busiest(jobs) * (1.0 if strict else 0.7)
+    wave_s = _busiest(jobs) * order.wave
     due = [
         wave_s * h.first / per_commodity[h.commodity] - tail
         for h, tail in zip(hops, jobs.tails(), strict=True)
     ]
-    starts = _list_schedule(jobs, due, 0.0 if strict else _BACKLOG)
-    improvable = strict and len(hops) <= _MOST_EXACT_HOPS and jobs.finish(starts) > 1.02 * _lower_bound(jobs)
-    if improvable and not deadline.passed():
+    starts = _list_schedule(jobs, due, order.backlog)
+    exact = not order.backlog and len(hops) <= _MOST_EXACT_HOPS
+    if exact and jobs.finish(starts) > 1.02 * _lower_bound(jobs) and not deadline.passed():
         starts = _exact_schedule(jobs, starts, deadline)
     return _in_rounds(quotient, symmetry, shares, hops, starts)
 
@@ -119,7 +125,7 @@ def _lower_bound(jobs: _Jobs) -> float:
 
 
 def _list_schedule(jobs: _Jobs, due: list[float], backlog: float) -> list[float]:
-    """Whenever machines are free, start the ready hop that is due first. A blocked hop queues at its blocker."""
+    """When machines are free, start the ready hop that is due first. A blocked hop queues at its blocker."""
     count = len(jobs.length)
     by_rank = sorted(range(count), key=due.__getitem__)
     rank = np.argsort(by_rank).tolist()

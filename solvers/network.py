@@ -56,7 +56,7 @@ class Network:
         return replace(self, arcs=self.arcs.take(arcs), family=self.family[arcs])
 
     def ends(self, shape: Shape) -> tuple[Ints, Ints]:
-        """Each arc's end nearer the owner, and its farther end. A merge is a spread with the arcs reversed."""
+        """Each arc's end nearer the owner, and its farther end. A merge is a spread in reverse."""
         return (self.arcs.dst, self.arcs.src) if shape is Shape.MERGE else (self.arcs.src, self.arcs.dst)
 
     def unreachable_pair(self, demand: Demand) -> tuple[int, int] | None:

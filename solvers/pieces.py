@@ -28,7 +28,7 @@ def shard_chunks(counts: Counter[Column]) -> Counter[int]:
 
 
 def cut_into_hops(quotient: Quotient, counts: Counter[Column], grain: int) -> list[Hop]:
-    """Chunks that take the same column travel together, `grain` at most. Hops come after those they wait for."""
+    """Chunks on the same column travel together, `grain` at most. Hops follow those that they wait for."""
     hops: list[Hop] = []
     at_owner: dict[tuple[int, int], list[int]] = {}  # per chunk, the hops that complete its reduction
     for column, first, chunks in _pieces(counts, grain):

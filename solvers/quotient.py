@@ -160,7 +160,7 @@ def _binding_rows(orbits_by_arcs: Sparse) -> tuple[Ints, Ints]:
     probes = np.random.default_rng(0).random((2, orbits_by_arcs.width))
     sums = [orbits_by_arcs.row_sums(probe) for probe in probes]
     row_of: dict[tuple[float, ...], int] = {}
-    orbit_row, row_orbit = np.full(len(total), -1), []
+    orbit_row, row_orbit = np.full(len(total), -1), list[int]()
     for orbit in np.argsort(-total, kind="stable")[: np.count_nonzero(total)].tolist():
         pattern = tuple(round(probed[orbit] / total[orbit], 11) for probed in sums)
         if pattern not in row_of:

@@ -116,7 +116,7 @@ class Symmetries:
                 yield element
 
     def _keeps_routes(self, permutation: Ints) -> bool:
-        """Whether each arc's image loads the images of its resources. Random weights stand in for the rows."""
+        """Whether each arc's image loads the images of its resources, as random weights show."""
         busy, vertices = self._network.busy, len(self._network.topology.vertices)
         moved = self._network.moved_arcs(permutation)
         weights = self._random.random(busy.width)

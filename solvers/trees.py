@@ -60,7 +60,7 @@ class CheapestTrees:
         return sets
 
     def grow(self, root: int, choose: Callable[[list[int]], int]) -> tuple[int, ...]:
-        """Each vertex's arc from its parent, level by level. `choose` picks among arcs that are equally good."""
+        """Each vertex's arc from its parent, level by level. `choose` picks among equally good arcs."""
         arc_into = [NOBODY] * len(self._out)
         entered = [False] * len(self._outer)
         self._enter(root, entered)

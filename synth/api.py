@@ -82,7 +82,7 @@ def verify(
     in_place: bool | None = None,
     element_bytes: int = 4,
 ) -> Verdict:
-    """Check a plan, a certificate or a runtime's file. Describe a call to learn whether it would be chosen."""
+    """Check a plan, a certificate or a runtime's file. Describe a call to learn if it would be chosen."""
     element_bytes = fields.integer(element_bytes, "--element-bytes", 1, 16)
     call = Call(None if size is None else parse_size(size), ranks, in_place, element_bytes)
     return verdict(check_file(Path(file), _loader(target)), call)
@@ -91,7 +91,7 @@ def verify(
 def evaluate(
     file: Path | str, topo: Any, *, size: Size | None = None, target: str | None = None, **machine: Any
 ) -> Evaluation:
-    """The predicted time of a plan or a runtime's file. The size defaults to a plan's own, or else to 1GiB."""
+    """The predicted time of a plan or a runtime's file. The size defaults to a plan's own, or to 1GiB."""
     topology = load_topology(topo, **machine)
     checked = check_file(Path(file), _loader(target))
     usual = (

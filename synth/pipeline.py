@@ -95,9 +95,10 @@ def _call_notes(request: Request, ranges: list[SizeRange]) -> list[str]:
     target, notes = request.target, []
     multiple = ranges[0].chunks * target.alignment_bytes
     if target.exports and not request.is_range and request.max_bytes % multiple:
+        nearest = max(1, request.max_bytes // multiple) * multiple
         notes.append(
-            f"{target.name} uses the files only for calls whose element count is a multiple of {ranges[0].chunks}."
-            f" {format_size(request.max_bytes)} of float32 is not; {max(1, request.max_bytes // multiple) * multiple:,} bytes is."
+            f"{target.name} takes only calls that divide into {ranges[0].chunks} equal chunks."
+            f" With float32, {format_size(request.max_bytes)} does not, and {nearest:,} bytes does."
         )
     scratch_bytes = max((file.scratch_bytes for each in ranges for file in each.exports), default=0)
     if scratch_bytes >= 2**28:
@@ -114,6 +115,5 @@ def _cost_of_limits(proof: Proof, request: Request, windows: list[Window], deadl
     tight = windows[-1].choice.prediction
     free = _tune(proof, replace(request, target=full, max_bytes=tight.size_bytes, is_range=False), deadline)
     free_us = min(free[0].choice.prediction.time_us, tight.time_us)
-    return [
-        f"Your limits cost {tight.time_us / free_us - 1:.1%} in predicted time: {free_us:,.1f} us without them."
-    ]
+    cost = tight.time_us / free_us - 1
+    return [f"Your limits cost {cost:.1%} in predicted time: {free_us:,.1f} us without them."]

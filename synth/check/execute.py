@@ -110,7 +110,7 @@ class _Execution:
                     yield f"waits for a message from rank {block.recv}"
                 while step.op in SENDS and len(outbound.messages) >= self.depth:
                     outbound.waiting.append(thread)
-                    yield f"waits for room: rank {block.send} has not taken the {self.depth} messages in flight"
+                    yield f"waits for rank {block.send} to take the {self.depth} messages in flight"
                 values: list[int] = []
                 if step.op in RECEIVES:
                     sender, values = inbound.messages.popleft()

@@ -55,6 +55,7 @@ class Simulator:
     def __init__(self, gpus: dict[int, Gpu], chunks: int, machine: Machine) -> None:
         self.chunks, self.connections = chunks, Connections(gpus, machine)
         self.steps = [steps for gpu in gpus.values() for steps in numbered_steps(gpu)]
+        self.step_count = sum(map(len, self.steps))
         self.shares = FairShares(self.connections.busy, self.connections.block_bytes_per_s)
 
     def floor_s(self, size_bytes: int, protocol: Protocol) -> float:

@@ -123,7 +123,7 @@ class Schedule:
         Both ends of a pair list their common transfers in the same order. When a rank sends one
         image of a transfer and receives another, the send comes first.
         """
-        symmetry, found = self.symmetry, []
+        symmetry, found = self.symmetry, list[tuple[int, Transfer]]()
         for end in (Transfer._fields.index("src"), Transfer._fields.index("dst")):
             index = np.flatnonzero(
                 symmetry.representative[self.columns[end]] == symmetry.representative[rank]

@@ -43,7 +43,8 @@ def _phrase(topology: Topology, resources: list[int]) -> str:
     what = "shared capacities"
     if are_links:
         links = [topology.links[resource] for resource in resources]
-        what = f"links from {_ends(topology, {k.src for k in links})} to {_ends(topology, {k.dst for k in links})}"
+        src, dst = _ends(topology, {k.src for k in links}), _ends(topology, {k.dst for k in links})
+        what = f"links from {src} to {dst}"
     listed = ", ".join(names) if len(resources) <= _NAMED else f"such as {names[0]}"
     return f"the {len(resources)} {what} at {rate} ({listed})"
 

@@ -49,7 +49,7 @@ def cover(workshop: Workshop, min_bytes: int, max_bytes: int, most: int) -> list
 
 
 def _regrets(workshop: Workshop, choices: list[Choice], sizes: list[int]) -> Floats:
-    """Choices by sizes: the squared log of the time over the best time. Infinite if the chunks cannot divide."""
+    """Choices by sizes: the squared log of the time over the best. Infinite if the chunks cannot divide."""
     times = np.full((len(choices), len(sizes)), math.inf)
     for column, size in enumerate(sizes):
         nearest = sorted(
@@ -71,7 +71,9 @@ def _regrets(workshop: Workshop, choices: list[Choice], sizes: list[int]) -> Flo
 def _partition(regret: Floats, most: int) -> list[tuple[int, int, int]]:
     """(first size, last size, choice) of each run, with the least regret in all."""
     sizes = regret.shape[1]
-    best: list[tuple[float, list[tuple[int, int, int]]]] = [(0.0, [])] + [(math.inf, [])] * sizes
+    best: list[tuple[float, list[tuple[int, int, int]]]] = [
+        (math.inf if end else 0.0, []) for end in range(sizes + 1)
+    ]
     for _ in range(min(most, sizes)):
         before = list(best)
         for end in range(1, sizes + 1):

@@ -2,16 +2,17 @@
 
 import logging
 import math
+import random
 from collections import Counter
 from collections.abc import Iterator
-from functools import cached_property
 
 from synth.emit.lanes import Spread
 from synth.model.errors import NoScheduleError
-from synth.model.program import block_bytes_per_s
+from synth.model.program import PROTOCOLS, block_bytes_per_s
 from synth.model.schedule import Schedule
 from synth.model.units import format_size
 from synth.solvers.designs import Design
+from synth.solvers.link_schedule import Order
 from synth.solvers.pieces import shard_chunks
 from synth.tuning.workshop import BANDWIDTH_SIZE_BYTES, Choice, Workshop
 
@@ -19,6 +20,8 @@ log = logging.getLogger(__name__)
 
 _SMALLEST_PIECE_BYTES = 16 * 2**10
 _GOOD_ENOUGH = 0.96  # of what the busiest link allows
+_FAIR = 0.92  # enough, once ten tries have not found better
+_REFINING_WORK = 100_000  # messages and steps, in all tries together
 _MOST_TRANSFERS = 40_000
 _COSTLY_MESSAGES = 6_000  # a program that takes more to simulate gets fewer tries
 _MOST_MERGED_STEPS = 20_000
@@ -44,99 +47,88 @@ def best_choice(workshop: Workshop, size_bytes: int) -> Choice:
 
 
 class _Search:
-    """One design at one size. A try is (pieces per shard, strict order, headroom of the lanes, by stage)."""
+    """One design at one size. `pieces` is the number of parts in which a shard travels."""
 
     def __init__(self, workshop: Workshop, design: Design, size_bytes: int) -> None:
         self.workshop, self.design, self.size_bytes = workshop, design, size_bytes
         designer, shards = workshop.designer, shard_chunks(design)
-        demand = designer.quotient.demand
-        free = demand.collective.free_shares
-        self.shard = 1 << (max(shards.values()) - 1).bit_length()
-        self.chunks = shards.total() * len(designer.symmetry) if free else self.shard * demand.parts
-        self.most_pieces = self.shard * max(
-            1, workshop.most_chunks(size_bytes) // (self.chunks if free else self.shard)
-        )
-        unit_s = size_bytes / self.chunks / designer.quotient.network.unit_bytes_per_s
+        free = workshop.demand.collective.free_shares
+        self._shard = 1 << (max(shards.values()) - 1).bit_length()  # chunks in the largest, rounded up
+        chunks = shards.total() * len(designer.symmetry) if free else self._shard * workshop.demand.parts
+        finer = workshop.most_chunks(size_bytes) // (chunks // workshop.demand.parts)
+        self._most_pieces, self._chunk_bytes = self._shard * max(1, finer), size_bytes / chunks
+        unit_s = self._chunk_bytes / designer.quotient.network.unit_bytes_per_s
         self.link_time_s = designer.quotient.time(design) * unit_s
+        self._block_bytes = self.link_time_s * block_bytes_per_s(workshop.topology)
         self.best: Choice | None = None
         self._best_pieces = 1
-        self._schedules: dict[tuple[int, bool], Schedule] = {}
-        self._tried: set[object] = set()
-
-    @property
-    def _done(self) -> bool:
-        good = self.best and self.link_time_s >= _GOOD_ENOUGH * self.best.prediction.time_s
-        return bool(good or (self.best and self.workshop.deadline.passed()))
-
-    @property
-    def _costly(self) -> bool:
-        return bool(self.best and self.best.prediction.messages > _COSTLY_MESSAGES)
+        self._schedules: dict[tuple[int, Order], Schedule] = {}
 
     def survey(self) -> None:
         """Cut finer and finer. Small pieces fill a pipeline sooner, and cost more steps."""
-        pieces = 1
-        while pieces <= self.most_pieces and not self._done:
-            transfers = len(self._schedule(pieces, False).transfers)
+        pieces, idle, exports = 1, 0, self.workshop.target.exports
+        while pieces <= self._most_pieces and idle < 2 and not self._reached(_GOOD_ENOUGH):
+            before, transfers = self.best, len(self._schedule(pieces, Order()).transfers)
             least = self.workshop.least_cost(self.link_time_s, transfers)
-            if self.best and (transfers > _MOST_TRANSFERS or least > self.best.cost):
+            if before and (transfers > _MOST_TRANSFERS or least > before.cost):
                 return
-            tries = [(2.0, False)] if self._costly else [(math.inf, True), (1.5, False)]
-            if not any([self._try(pieces, False, *spread) for spread in tries]) and not self._try(
-                pieces, False
-            ):
+            # A runtime slices pieces beyond a message's payload itself, so cutting starts to pay only there.
+            piece_bytes = self._chunk_bytes * self._shard / pieces
+            sliced = piece_bytes > PROTOCOLS["Simple"].payload_bytes
+            fitted = exports and self._try(pieces, Order(), 2.0)
+            if sliced or not fitted or piece_bytes < _SMALLEST_PIECE_BYTES:
+                fitted |= self._try(pieces, Order(), math.inf, by_stage=sliced and exports)
+            if not fitted or piece_bytes < 2 * _SMALLEST_PIECE_BYTES:
                 return
-            pieces *= 4 if self._costly and pieces * 8 < self.shard else 2
-            if self.size_bytes / self.chunks * self.shard / pieces < _SMALLEST_PIECE_BYTES:
-                return
+            idle = idle + 1 if self.best is before and not (sliced and exports) else 0
+            costly = self.best and self.best.prediction.messages > _COSTLY_MESSAGES
+            pieces *= 4 if costly and piece_bytes > 4 * PROTOCOLS["Simple"].payload_bytes else 2
 
     def refined(self) -> Choice:
-        """Other orders and lanes, at the best piece size."""
-        pieces, costly = self._best_pieces, self._costly
-        for strict in (False,) if costly else (False, True):
-            for headroom in (1.2, math.inf) if costly else (1.2, 2.0, 3.0, math.inf):
-                if not self._done:
-                    self._try(pieces, strict, headroom)
+        """Other orders and lanes at the best piece size, as many as the simulator has time for."""
         assert self.best
-        small = (
-            self.size_bytes / self.chunks < _SMALLEST_PIECE_BYTES
-            and self.best.candidate.steps < _MOST_MERGED_STEPS
+        pieces, exports = self._best_pieces, self.workshop.target.exports
+        small = self._chunk_bytes < _SMALLEST_PIECE_BYTES
+        tries = min(
+            _REFINING_WORK // (self.best.prediction.messages + self.best.candidate.simulator.step_count), 24
         )
-        if small and self.workshop.target.exports and not self._done:
-            self._offer(pieces, self._schedule(pieces, False), Spread(math.inf, merge=True))
+        draw = random.Random(0)
+        for attempt in range(min(tries, 3) if small or not exports else tries):
+            if self._reached(_GOOD_ENOUGH - 0.004 * attempt if attempt < 10 else _FAIR):
+                break
+            order = Order(draw.uniform(0.3, 1.0), draw.uniform(0.3, 2.5)) if attempt != 1 else Order(1.0, 0.0)
+            self._try(pieces, order, (1.2, 2.5, math.inf)[attempt] if attempt < 3 else draw.uniform(1.1, 3.0))
+        if small and exports and self.best.candidate.steps < _MOST_MERGED_STEPS:
+            self._offer(pieces, self._schedule(pieces, Order()), Spread(math.inf, merge=True))
         return self.best
 
-    def _schedule(self, pieces: int, strict: bool) -> Schedule:
-        if (pieces, strict) not in self._schedules:
-            factor = max(1, pieces // self.shard)
+    def _reached(self, share: float) -> bool:
+        """Whether the best so far has this share of what its busiest link allows, or time is up."""
+        if self.best is None:
+            return False
+        return self.link_time_s >= share * self.best.prediction.time_s or self.workshop.deadline.passed()
+
+    def _schedule(self, pieces: int, order: Order) -> Schedule:
+        if (pieces, order) not in self._schedules:
+            factor, grain = max(1, pieces // self._shard), max(1, self._shard // pieces)
             design = Counter({column: count * factor for column, count in self.design.items()})
-            grain = max(1, self.shard // pieces)
-            self._schedules[pieces, strict] = self.workshop.schedule(design, grain, self.size_bytes, strict)
-        return self._schedules[pieces, strict]
+            self._schedules[pieces, order] = self.workshop.schedule(design, grain, self.size_bytes, order)
+        return self._schedules[pieces, order]
 
-    @cached_property
-    def _block_bytes(self) -> float:
-        """What one block can move while the busiest link does its work."""
-        return self.link_time_s * block_bytes_per_s(self.workshop.topology)
-
-    def _try(self, pieces: int, strict: bool, headroom: float = math.inf, by_stage: bool = False) -> bool:
-        """Whether the try fits the target."""
-        schedule = self._schedule(pieces, strict)
+    def _try(self, pieces: int, order: Order, headroom: float, by_stage: bool = False) -> bool:
+        """Whether it fits. With a headroom of 1, a lane just carries its load in the busiest link's time."""
+        schedule = self._schedule(pieces, order)
         lane_chunks = self._block_bytes / headroom / (self.size_bytes / schedule.chunks)
-        # A plan has no lanes of its own, so it is always scored with the same.
-        return self._offer(
-            pieces, schedule, Spread(lane_chunks, by_stage) if self.workshop.target.exports else Spread()
-        )
+        if not self.workshop.target.exports:
+            return self._offer(pieces, schedule, Spread())  # a plan has no lanes of its own to tune
+        spreads = (Spread(lane_chunks, by_stage, phases_apart=apart) for apart in (True, False))
+        return any(self._offer(pieces, schedule, spread) for spread in spreads)
 
     def _offer(self, pieces: int, schedule: Schedule, spread: Spread) -> bool:
-        if (schedule, spread) in self._tried:
-            return True
         candidate = self.workshop.candidate(schedule, spread)
         if candidate is not None:
-            self._tried.add((schedule, spread))
             choice = self.workshop.choose_protocol(candidate, self.size_bytes)
-            log.debug(
-                "%d pieces, %s, %s: %.1f us", pieces, spread, choice.protocol.name, choice.prediction.time_us
-            )
+            log.debug("in %d pieces: %.1f us predicted", pieces, choice.prediction.time_us)
             if self.best is None or choice.cost < self.best.cost:
                 self.best, self._best_pieces = choice, pieces
         return candidate is not None

@@ -16,7 +16,7 @@ from synth.model.topology import LinkKind, VertexKind
 from synth.solvers.bound import Proof
 from synth.solvers.deadline import Deadline
 from synth.solvers.designs import Design, Designer
-from synth.solvers.link_schedule import schedule_links
+from synth.solvers.link_schedule import Order, schedule_links
 from synth.solvers.network import Network
 
 BANDWIDTH_SIZE_BYTES = 256 * 2**20  # from here up, the links are filled and latency comes second
@@ -69,18 +69,18 @@ class Workshop:
         self._protocols = [protocol for protocol in target.protocols if safe or protocol.name != "LL128"]
 
     def most_chunks(self, size_bytes: int) -> int:
-        """The most chunks per part of the buffer. A runtime skips a file whose chunks do not divide the call."""
+        """The most chunks per part of the buffer. A runtime skips a file that does not divide the call."""
         units, rest = divmod(size_bytes, self.target.alignment_bytes * self.demand.parts)
         most = units & -units if self.target.exports and not rest else units
         return 1 << max(1, min(most, (self.target.max_offset + 1) // self.demand.parts)).bit_length() - 1
 
-    def schedule(self, design: Design, grain: int, size_bytes: int, strict: bool) -> Schedule:
+    def schedule(self, design: Design, grain: int, size_bytes: int, order: Order) -> Schedule:
         quotient, symmetry, grain = (
             self.designer.quotient,
             self.designer.symmetry,
             min(grain, self.target.max_count),
         )
-        return schedule_links(quotient, symmetry, design, grain, size_bytes, strict, self.deadline)
+        return schedule_links(quotient, symmetry, design, grain, size_bytes, order, self.deadline)
 
     def candidate(self, schedule: Schedule, spread: Spread) -> Candidate | None:
         routes = self.proof.network.arcs if schedule.routes is None else schedule.routes
@@ -95,7 +95,7 @@ class Workshop:
     def fits(self, design: Design) -> bool:
         if not self.target.exports:
             return True
-        schedule = self.schedule(design, max(design.values()), BANDWIDTH_SIZE_BYTES, strict=False)
+        schedule = self.schedule(design, max(design.values()), BANDWIDTH_SIZE_BYTES, Order())
         return self.candidate(schedule, Spread()) is not None
 
     def least_cost(self, link_time_s: float, transfers: int) -> float:
