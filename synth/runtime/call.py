@@ -42,6 +42,7 @@ class Call:
     def __init__(self, request: Request, workspace: Workspace) -> None:
         self.request, self.program = request, request.program
         self.in_flight: dict[int, InFlight] = {}
+        self._unopened: dict[int, tuple[Span, ...]] = {}  # bundles that are on their way here
         self._ranks = request.plan.demand.ranks
         source, target = _flat(request.inputs), _flat(request.outputs)
         self._divides_first = bool(request.reduction and request.reduction.divides_first(request.dtype))
@@ -79,6 +80,11 @@ class Call:
                 target.copy_(sources[0])
         for task in step.receives + step.sends:
             self._wait(task.needs)
+        self._unopened |= {task.number: task.spans for task in step.receives if len(task.spans) > 1}
+        for task in step.sends:
+            if len(task.spans) > 1:
+                packed, *pieces = map(self._view, task.spans)
+                torch.cat(pieces, out=packed)
 
     def payload(self, message: Task) -> torch.Tensor:
         """Messages travel as bytes, because backends do not know every dtype."""
@@ -100,6 +106,12 @@ class Call:
         for number in messages:
             if number in self.in_flight:
                 self.in_flight.pop(number).wait()
+            if number in self._unopened:
+                packed, *pieces = map(self._view, self._unopened.pop(number))
+                for piece, content in zip(
+                    pieces, packed.split([len(piece) for piece in pieces]), strict=True
+                ):
+                    piece.copy_(content)
 
 
 def _flat(tensors: list[torch.Tensor]) -> torch.Tensor | None:

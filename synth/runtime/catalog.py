@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
 
 from synth.model import fields
@@ -12,7 +13,9 @@ from synth.model.files import parse_json
 from synth.model.plan import Plan
 from synth.model.plan_document import load_plan, plan_to_json
 from synth.model.routes import Routing
+from synth.runtime.bundling import bundle
 from synth.runtime.lowering import lower
+from synth.runtime.regrouping import regroup
 from synth.runtime.soundness import check_schedule
 from synth.runtime.steps import MAX_SLICES, Program, count_slices, pipeline
 
@@ -34,7 +37,7 @@ class RankPlan:
         size_bytes = part_elements * element_bytes * self.demand.parts
         entry = self.plan.for_size(size_bytes)
         slices = self._slices or count_slices(entry.schedule, size_bytes, self.plan.certificate.bytes_per_s)
-        return pipeline(self._lowered[entry], part_elements, element_bytes, slices)
+        return bundle(pipeline(self._lowered[entry], part_elements, element_bytes, slices), element_bytes)
 
 
 class Catalog:
@@ -50,6 +53,7 @@ class Catalog:
                 raise InputError(f"two of the plans are for {describe(plan.demand)}: give one")
             self.plans[plan.demand] = plan
         self.ranks = plan.demand.ranks
+        self._regrouped = [_regrouped(plan) for plan in self.plans.values()]
         if any(demand.ranks != self.ranks for demand in self.plans):
             raise InputError("the plans are for different numbers of ranks")
 
@@ -64,7 +68,7 @@ class Catalog:
                     "the backend does not take, so its predicted time does not apply",
                     plan.demand.collective.name,
                 )
-        return {demand: RankPlan(plan, rank, self.slices) for demand, plan in self.plans.items()}
+        return {plan.demand: RankPlan(plan, rank, self.slices) for plan in self._regrouped}
 
     def find(self, collective: str, root: int | None) -> Demand:
         """The root may be left out when only one plan is for that collective."""
@@ -90,6 +94,12 @@ def read_plan(source: PlanSource) -> Plan:
         except FaultyFileError as error:
             raise FaultyFileError(f"schedule {position} of the plan is faulty: {error}") from None
     return plan
+
+
+def _regrouped(plan: Plan) -> Plan:
+    return replace(
+        plan, schedules=tuple(replace(entry, schedule=regroup(entry.schedule)) for entry in plan.schedules)
+    )
 
 
 def describe(demand: Demand) -> str:

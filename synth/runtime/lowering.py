@@ -48,6 +48,7 @@ class Lowered:
     """A *part* is one shard if the collective is sharded, and otherwise the whole buffer."""
 
     operations: tuple[Operation, ...]
+    rounds: int  # of the whole schedule
     part_chunks: int
     scratch_chunks: int
 
@@ -126,7 +127,7 @@ class _Lowering:
         for shard in self.results:
             # Nothing waits for these copies, so they run while the first messages travel.
             self._bring_home(shard, shard.chunks, 1, "ends without")
-        return Lowered(tuple(self.operations), self.part_chunks, self.scratch_chunks)
+        return Lowered(tuple(self.operations), len(rounds), self.part_chunks, self.scratch_chunks)
 
     def _results(self) -> list[tuple[int, int]]:
         """The shards that the rank must end with, its own included."""

@@ -16,7 +16,7 @@ from synth.runtime.lowering import Buffer, Kind, Lowered, Place
 ALIGNMENT_BYTES = 16  # the widest load of a GPU thread
 MIN_MESSAGE_BYTES = 4096
 MAX_SLICES = 1024
-LAG = 2
+SLICES_PER_ROUND_FOR_SLACK = 4
 STEP_COST_S, MESSAGE_COST_S = 100e-6, 50e-6  # the host's time to issue a group, and each entry of it
 
 
@@ -27,9 +27,16 @@ class Span(NamedTuple):
     start: int
     stop: int
 
+    @property
+    def length(self) -> int:
+        return self.stop - self.start
+
 
 class Task(NamedTuple):
-    """An operation on one slice. `needs` holds the numbers of messages."""
+    """An operation on one slice. `needs` holds the numbers of messages.
+
+    A message is its first span. If it has more, it is a bundle of them, and the first is in scratch.
+    """
 
     kind: Kind
     number: int
@@ -70,16 +77,19 @@ def count_slices(schedule: Schedule, size_bytes: int, bytes_per_s: float) -> int
 
 def pipeline(lowered: Lowered, part_elements: int, element_bytes: int, slices: int) -> Program:
     """Chunks that come out empty are dropped, at both ends alike."""
+    # With a spare step between rounds, links stay busy while a rank reduces and posts. It doubles the
+    # time to fill the pipeline, so only a long one gains.
+    stride = 2 if slices >= SLICES_PER_ROUND_FOR_SLACK * (lowered.rounds - 1) else 1
     cuts = _Cuts(lowered, part_elements, element_bytes, slices)
     steps: dict[int, Step] = defaultdict(Step)
     for piece in range(slices):
         base = piece * len(lowered.operations)
         for index, operation in enumerate(lowered.operations):
             spans = tuple(cuts.span(place, piece, operation.chunks) for place in operation.places)
-            if spans[0].start < spans[0].stop:
+            if spans[0].length:
                 needs = tuple(base + need for need in operation.needs)
                 task = Task(operation.kind, base + index, spans, needs, operation.peer)
-                steps[piece + LAG * operation.round].add(task)
+                steps[piece + stride * operation.round].add(task)
     return Program(dict(sorted(steps.items())), slices * lowered.scratch_chunks * cuts.slot_elements)
 
 

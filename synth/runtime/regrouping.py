@@ -1,0 +1,72 @@
+"""The same routes for every chunk, in as few rounds and messages as possible.
+
+A schedule may pipeline by itself, with many short transfers in many rounds, timed for its one size. Here
+each round costs a call and each message a request, so the executor undoes that and pipelines on its own.
+"""
+
+import dataclasses
+from collections import defaultdict
+
+from synth.model.collective import NOBODY
+from synth.model.schedule import Schedule, Transfer
+
+
+@dataclasses.dataclass(slots=True)
+class _History:
+    """Of one rank's copy of a chunk: the latest new round of each kind of use, and the latest old write."""
+
+    read: int = -1
+    written: int = -1
+    overwritten: int = -1
+    old_round: int = -1
+
+
+def regroup(schedule: Schedule) -> Schedule:
+    """A schedule in which a round reads a chunk that it has already written is left as it is."""
+    copies: dict[tuple[int, int, int, int], _History] = defaultdict(_History)
+    moved = []
+    for transfer in _of_representative_owners(schedule):
+        chunks = range(transfer.first, transfer.first + transfer.chunks)
+        sources, targets = (
+            [copies[transfer.owner, transfer.peer, rank, chunk] for chunk in chunks]
+            for rank in (transfer.src, transfer.dst)
+        )
+        if any(source.old_round == transfer.round for source in sources):
+            return schedule
+        moved.append(transfer._replace(round=_place(transfer, sources, targets), route=NOBODY))
+    return dataclasses.replace(schedule, transfers=_joined(moved), routes=None)
+
+
+def _of_representative_owners(schedule: Schedule) -> list[Transfer]:
+    """Of each transfer's images, the one that lets all transfers of a shard meet under one name."""
+    symmetry, columns = schedule.symmetry, schedule.columns.copy()
+    owners = columns[Transfer._fields.index("owner")]
+    columns[1:5] = symmetry.carry(columns[1:5], owners, symmetry.representative[owners])
+    return list(map(Transfer._make, columns.T.tolist()))
+
+
+def _place(transfer: Transfer, sources: list[_History], targets: list[_History]) -> int:
+    """The earliest round that keeps the transfer's meaning. Only reductions may pass each other."""
+    number = max(
+        *(source.written + 1 for source in sources),
+        *(target.read for target in targets),
+        *((target.overwritten if transfer.reduce else target.written) + 1 for target in targets),
+    )
+    for source, target in zip(sources, targets, strict=True):
+        source.read = max(source.read, number)
+        target.written, target.old_round = max(target.written, number), transfer.round
+        if not transfer.reduce:
+            target.overwritten = number
+    return number
+
+
+def _joined(transfers: list[Transfer]) -> tuple[Transfer, ...]:
+    """Join runs of chunks that touch and go the same way in the same round."""
+    joined: list[Transfer] = []
+    for transfer in sorted(transfers):
+        last = joined[-1] if joined else None
+        if last and last._replace(first=last.first + last.chunks, chunks=transfer.chunks) == transfer:
+            joined[-1] = last._replace(chunks=last.chunks + transfer.chunks)
+        else:
+            joined.append(transfer)
+    return tuple(joined)
