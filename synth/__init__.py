@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from synth.api import bound, evaluate, solve, verify
+    from synth.comparison.compare import compare
     from synth.model.errors import FaultyFileError, InputError, NoScheduleError, SynthError
     from synth.model.plan_document import load_plan
     from synth.model.topology import Topology
@@ -20,6 +21,7 @@ __all__ = [
     "SynthError",
     "Topology",
     "bound",
+    "compare",
     "evaluate",
     "from_networkx",
     "load_plan",
@@ -30,7 +32,7 @@ __all__ = [
     "verify",
 ]
 
-_HOMES = ("model.errors", "model.topology", "model.plan_document", "topologies", "api")
+_HOMES = ("model.errors", "model.topology", "model.plan_document", "topologies", "api", "comparison.compare")
 
 
 def __getattr__(name: str) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from synth.commands.bound import bound
+from synth.commands.compare import compare
 from synth.commands.evaluate import evaluate
 from synth.commands.run import run
 from synth.commands.solve import solve
@@ -69,7 +70,7 @@ def _fail(ctx: click.Context, message: str, status: int) -> None:
 
 @click.group(
     cls=_Synth,
-    commands=[solve, bound, topo, verify, evaluate, run],
+    commands=[solve, bound, topo, verify, evaluate, compare, run],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="collective-synth", prog_name="synth")

@@ -1,0 +1,72 @@
+"""From each chunk's hops to a schedule, and from a schedule to several instances of it."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from itertools import groupby
+
+from synth.model.collective import Demand, Shape
+from synth.model.schedule import Schedule, Symmetry, Transfer
+
+Hop = tuple[int, int, int]  # step, source and destination
+Flow = list[Hop]  # of one chunk, away from its owner
+Flows = Callable[[int, int], list[Flow]]  # the chunks of the shard with this owner and peer
+
+_LONGEST_MESSAGE = 64  # chunks
+
+
+def schedule_of(demand: Demand, symmetry: Symmetry, outward: Flows, inward: Flows | None = None) -> Schedule:
+    """A reduction runs the `inward` flows backwards. By default those are the outward ones."""
+    representatives = set(symmetry.representatives)
+    shards = [shard for shard in demand.shards() if shard[0] in representatives]
+    transfers: list[Transfer] = []
+    shares: Counter[int] = Counter()
+    for shape in demand.collective.phases:
+        merges, hops = shape is Shape.MERGE, []
+        for owner, peer in shards:
+            flows = (inward if merges and inward else outward)(owner, peer)
+            shares[owner] = len(flows)
+            hops += [(*hop, owner, peer, piece) for piece, flow in enumerate(flows) for hop in flow]
+        if merges:
+            last = max(step for step, *_ in hops)
+            hops = [(last - step, dst, src, *chunk) for step, src, dst, *chunk in hops]
+        start = transfers[-1].round + 1 if transfers else 0
+        transfers += [
+            Transfer(start + step, src, dst, owner, peer, piece, 1, merges)
+            for step, src, dst, owner, peer, piece in sorted(hops, key=lambda hop: hop[0])
+        ]
+    owners = set(demand.members(demand.collective.owners))
+    if demand.collective.free_shares:
+        per_rank = [shares[rank] for rank in symmetry.representative.tolist()]
+    else:
+        per_rank = [max(shares.values()) * (rank in owners) for rank in range(demand.ranks)]
+    return Schedule(demand, tuple(per_rank), symmetry, tuple(transfers))
+
+
+def along(ranks: Iterable[int], start: int = 0) -> Flow:
+    """One hop a step."""
+    path = list(ranks)
+    return [(start + k, path[k], path[k + 1]) for k in range(len(path) - 1)]
+
+
+def in_instances(schedule: Schedule, count: int) -> Schedule:
+    """Split every chunk, and repeat the whole algorithm on each part."""
+    transfers = tuple(
+        transfer._replace(first=instance * schedule.shares[transfer.owner] + transfer.first)
+        for transfer in schedule.transfers
+        for instance in range(count)
+    )
+    return replace(schedule, shares=tuple(share * count for share in schedule.shares), transfers=transfers)
+
+
+def in_long_messages(schedule: Schedule, offset: Callable[[int], int]) -> Schedule:
+    """An allreduce with one chunk a rank and no symmetry, laid out so that neighbours travel as one message."""
+    transfers: list[Transfer] = []
+    placed = sorted((t.round, t.src, t.dst, t.reduce, offset(t.owner)) for t in schedule.transfers)
+    for (step, src, dst, reduce, _), run in groupby(placed, lambda t: (*t[:4], t[4] // _LONGEST_MESSAGE)):
+        chunks = [chunk for *_, chunk in run]
+        transfers.append(
+            Transfer(step, src, dst, 0, schedule.transfers[0].peer, chunks[0], len(chunks), reduce)
+        )
+    shares = (schedule.chunks, *[0] * (schedule.demand.ranks - 1))
+    return replace(schedule, shares=shares, transfers=tuple(transfers))

@@ -1,0 +1,280 @@
+"""TACCL's first stage: a MILP that picks each chunk's links, with transfers free to overlap."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from synth.model.arrays import Bools, Ints
+from synth.model.collective import NOBODY
+from synth.solvers.baselines.cluster import NotApplicableError
+from synth.solvers.baselines.logical import Chunk, LogicalTopology, rotation
+from synth.solvers.baselines.milp import Milp
+from synth.solvers.baselines.sketch import TieBreak
+from synth.solvers.graphs import Digraph, orbits
+
+_MOST_CELLS = 40_000_000  # chunks times links
+_MOST_CHOICES = 1_000_000
+_TIE_WEIGHT = 0.01
+_GAP = 0.005
+
+Tree = list[tuple[int, int]]  # a chunk's links, each after the one that feeds it
+
+
+@dataclass(frozen=True)
+class Routed:
+    """`trees` is empty if none were found. Unless `closed`, the time limit stopped the solver."""
+
+    trees: dict[Chunk, Tree]
+    closed: bool
+
+
+def route(logical: LogicalTopology, chunks: list[Chunk], solver: str, seconds: float) -> Routed:
+    """CBC seldom finds a good solution among the big-M rows, so two smaller MILPs supply a start.
+
+    They count only the links' totals, over links that can form no cycle.
+    """
+    choices = _Choices(logical, chunks)
+    # Of two starts that finish together, the first is kept. Only the larger set of links has few pairs.
+    subsets = choices.acyclic()[:: -1 if logical.sketch.tie_break is TieBreak.FEW_PAIRS else 1]
+    tries = (_Model(choices, used, None).solve(solver, seconds / 4, None)[0] for used in subsets)
+    first = min((sent for sent in tries if sent is not None), key=choices.finish, default=None)
+    known = choices.finish(first) if first is not None else float(logical.cost.max()) * len(choices.chunk)
+    everything = np.ones(len(choices.chunk), dtype=bool)
+    sent, closed = _Model(choices, everything, known * 1.001).solve(solver, seconds / 2, first)
+    if first is not None and (sent is None or choices.finish(sent) > known * 1.001):
+        sent = first
+    return Routed({} if sent is None else dict(zip(chunks, choices.trees(sent), strict=True)), closed)
+
+
+class _Choices:
+    """Every (chunk, link) that may be used, and which of them the sketch's symmetry ties together."""
+
+    def __init__(self, logical: LogicalTopology, chunks: list[Chunk]) -> None:
+        self.logical, self.chunks = logical, chunks
+        _require_small(len(chunks) * len(logical.pairs), _MOST_CELLS)
+        self.owner, self.peer, _ = np.array(chunks).T
+        self._hops = np.zeros((logical.ranks, logical.ranks))  # from each owner, over the links open to it
+        allowed = np.zeros((len(chunks), len(logical.pairs)), dtype=bool)
+        for owner in np.unique(self.owner).tolist():
+            allowed[self.owner == owner] = self._allowed(owner, self.peer[self.owner == owner])
+        self.chunk, self.link = np.nonzero(allowed)
+        _require_small(len(self.chunk), _MOST_CHOICES)
+        self.src, self.dst, self.cost = (of[self.link] for of in (logical.src, logical.dst, logical.cost))
+        moves = [self._moved(*offset) for offset in logical.sketch.offsets]
+        self.sent_orbit = orbits(len(self.chunk), [choices for choices, _ in moves])
+        self.start_orbit = orbits(len(chunks) * logical.ranks, [s for _, s in moves]).reshape(len(chunks), -1)
+
+    def _allowed(self, owner: int, peers: Ints) -> Bools:
+        """A chunk leaves by its sender, and touches only ranks on a fewest-hop path to a destination."""
+        logical, gpus = self.logical, self.logical.sketch.gpus
+        src, dst, sender = logical.src, logical.dst, logical.sketch.sender_of.get(owner % gpus)
+        home, comes_home = src // gpus == owner // gpus, dst // gpus == owner // gpus
+        open_ = (dst != owner) & (home | ~comes_home)
+        if sender is not None:
+            open_ &= ~home | comes_home | (src % gpus == sender)
+        graph = Digraph(logical.ranks, src[open_], dst[open_])
+        hops = graph.distances(list(range(logical.ranks)), np.ones(open_.sum()))
+        self._hops[owner] = hops[owner]
+        if np.isinf(hops[owner]).any():
+            lost = int(hops[owner].argmax())
+            raise NotApplicableError(f"the sketch's links leave no way from rank {owner} to rank {lost}")
+        on_path = (hops[owner] + hops[:, peers].T == hops[owner, peers][:, None]) | (peers == NOBODY)[:, None]
+        return open_ & on_path[:, src] & on_path[:, dst] & (src != peers[:, None])
+
+    def _moved(self, offset: int, size: int) -> tuple[Ints, Ints]:
+        """The image of each choice inside a block, and of each (chunk, rank)."""
+        ranks, turn = self.logical.ranks, rotation(self.logical.ranks, offset, size)
+        index = {chunk: k for k, chunk in enumerate(self.chunks)}
+        to = [*turn.tolist(), NOBODY]
+        chunk = np.array([index[Chunk(to[c.owner], to[c.peer], c.piece)] for c in self.chunks])
+        keys = (self.chunk * ranks + self.src) * ranks + self.dst
+        wanted = (chunk[self.chunk] * ranks + turn[self.src]) * ranks + turn[self.dst]
+        image = np.minimum(np.searchsorted(keys, wanted), len(keys) - 1)
+        tied = (keys[image] == wanted) & (self.src // size == self.dst // size)
+        return np.where(tied, image, np.arange(len(keys))), (chunk[:, None] * ranks + turn).ravel()
+
+    def acyclic(self) -> list[Bools]:
+        """The links that lead away from the owner. Then also, among ranks equally far, those in rank order."""
+        owner, (machines, gpus) = (
+            self.owner[self.chunk],
+            (self.logical.sketch.machines, self.logical.sketch.gpus),
+        )
+
+        def place(rank: Ints) -> Ints:
+            machine = (rank // gpus - owner // gpus) % machines
+            return (self._hops[owner, rank].astype(np.int64) * machines + machine) * gpus + (
+                rank - owner
+            ) % gpus
+
+        away, onward = (
+            self._hops[owner, self.src] < self._hops[owner, self.dst],
+            place(self.src) < place(self.dst),
+        )
+        return [away] if (away == onward).all() else [away, onward]
+
+    def trees(self, sent: Bools) -> list[Tree]:
+        """Branches that reach no destination are dropped."""
+        children: list[dict[int, list[int]]] = [defaultdict(list) for _ in self.chunks]
+        for chunk, src, dst in zip(
+            *(of[sent].tolist() for of in (self.chunk, self.src, self.dst)), strict=True
+        ):
+            children[chunk][src].append(dst)
+        return [_tree(chunk, below) for chunk, below in zip(self.chunks, children, strict=True)]
+
+    def finish(self, sent: Bools) -> float:
+        """The least finish time that the MILP's rows allow these routes."""
+        logical, load, latest = self.logical, defaultdict[object, float](float), 0.0
+        cost = dict(zip(logical.pairs, logical.cost.tolist(), strict=True))
+        for index, (chunk, tree) in enumerate(zip(self.chunks, self.trees(sent), strict=True)):
+            start = {chunk.owner: 0.0}
+            for src, dst in tree:
+                start[dst] = start[src] + cost[src, dst]
+                for port in logical.ports(src, dst):
+                    load[port] += cost[src, dst]
+                    if port[0] == "out":
+                        load[index, port] = load.get((index, port), start[src]) + cost[src, dst]
+            latest = max(latest, *start.values())
+        return round(max(latest, *load.values()), 6)
+
+
+def _tree(chunk: Chunk, children: dict[int, list[int]]) -> Tree:
+    tree = [(chunk.owner, child) for child in children[chunk.owner]]
+    for _, rank in tree:
+        tree += [(rank, child) for child in children[rank]]
+    if chunk.peer == NOBODY:
+        return tree
+    path: Tree = []
+    for src, dst in reversed(tree):
+        if dst == (path[0][0] if path else chunk.peer):
+            path.insert(0, (src, dst))
+    return path
+
+
+def _require_small(count: int, most: int) -> None:
+    if count > most:
+        raise NotApplicableError(
+            f"its routing MILP has {count:,} choices of chunk and link, too many to build"
+        )
+
+
+class _Model:
+    """The MILP over the `used` choices. With no `horizon`, an upper bound on the finish, it has no times."""
+
+    def __init__(self, choices: _Choices, used: Bools, horizon: float | None) -> None:
+        self.choices, self.logical, self.milp = choices, choices.logical, Milp()
+        self.used = np.flatnonzero(used)
+        distinct, self.sent = np.unique(choices.sent_orbit[self.used], return_inverse=True)
+        for _ in distinct:
+            self.milp.variable(1, whole=True)
+        columns = (
+            self.sent,
+            *(of[self.used] for of in (choices.chunk, choices.link, choices.src, choices.dst)),
+        )
+        self.rows = list(zip(*(column.tolist() for column in columns), strict=True))
+        self.finish = self.milp.variable(horizon)
+        self.counts: dict[
+            int, list[int]
+        ] = {}  # each variable that counts a link's chunks, with those it counts
+        self.pairs: dict[int, int] = {}  # each variable that says a pair is used, with the link's count
+        self._deliver()
+        self._enter_directly()
+        self.objective = [(self.finish, 1.0), *self._tie_break(self._limit_totals())]
+        if horizon is not None:
+            self._order_in_time(horizon)
+
+    def solve(self, solver: str, seconds: float, known: Bools | None) -> tuple[Bools | None, bool]:
+        """Which choices are taken, and whether the solver finished."""
+        start: dict[int, float] = {}
+        if known is not None:
+            start = dict(zip(self.sent.tolist(), known[self.used].astype(int).tolist(), strict=True))
+            start |= {count: sum(start[k] for k in sent) for count, sent in self.counts.items()}
+            start |= {pair: min(1, start[count]) for pair, count in self.pairs.items()}
+        outcome = self.milp.minimise(self.objective, solver, seconds, _GAP, start)
+        if not outcome.values:
+            return None, outcome.closed
+        sent = np.zeros(len(self.choices.chunk), dtype=bool)
+        sent[self.used] = np.array(outcome.values)[self.sent] > 0.5
+        return sent, outcome.closed
+
+    def _deliver(self) -> None:
+        """A destination receives a chunk once, and any other rank at most once and only to pass it on."""
+        into, out_of = defaultdict(list), defaultdict(list)
+        for sent, chunk, _, src, dst in self.rows:
+            into[chunk, dst].append((sent, 1.0))
+            out_of[chunk, src].append((sent, -1.0))
+        for chunk, rank in dict.fromkeys([*into, *out_of]):
+            owner, peer, _ = self.choices.chunks[chunk]
+            if rank != owner and peer in (NOBODY, rank):
+                self.milp.equal(into[chunk, rank], 1)
+            elif rank != owner:
+                self.milp.at_most(into[chunk, rank], 1)
+                self.milp.equal(into[chunk, rank] + out_of[chunk, rank], 0)
+
+    def _enter_directly(self) -> None:
+        """Each machine that needs a chunk gets it at least once from the owner's machine, if a link joins them."""
+        gpus, entries = self.logical.sketch.gpus, defaultdict(list)
+        for sent, chunk, _, src, dst in self.rows:
+            owner, peer, _ = self.choices.chunks[chunk]
+            if src // gpus == owner // gpus != dst // gpus and (
+                peer == NOBODY or peer // gpus == dst // gpus
+            ):
+                entries[chunk, dst // gpus].append((sent, 1.0))
+        for terms in entries.values():
+            self.milp.at_least(terms, 1)
+
+    def _limit_totals(self) -> list[int]:
+        """finish >= the summed cost on each link and switch side. Returns each link's count of chunks.
+
+        A whole variable for the count gives the solver something worth branching on.
+        """
+        on_link: list[list[int]] = [[] for _ in self.logical.pairs]
+        for sent, _, link, _, _ in self.rows:
+            on_link[link].append(sent)
+        keys = [tuple(sorted(sent)) for sent in on_link]
+        variable = {key: self.milp.variable(len(key), whole=True) for key in dict.fromkeys(keys)}
+        for key, count in variable.items():
+            self.counts[count] = list(key)
+            self.milp.equal([(count, -1.0), *((sent, 1.0) for sent in key)], 0)
+        counts, cost = [variable[key] for key in keys], self.logical.cost.tolist()
+        for links in self.logical.links_by_port().values():
+            self.milp.at_least([(self.finish, 1.0), *((counts[k], -cost[k]) for k in links)], 0)
+        return counts
+
+    def _tie_break(self, counts: list[int]) -> Iterator[tuple[int, float]]:
+        milp, logical, kind = self.milp, self.logical, self.logical.sketch.tie_break
+        local = [k for k, pair in enumerate(logical.pairs) if max(pair) < logical.sketch.gpus]
+        sign = 1.0 if kind in (TieBreak.FEW_PAIRS, TieBreak.LOW_PEAK) else -1.0
+        if kind in (TieBreak.FEW_PAIRS, TieBreak.MANY_PAIRS):
+            used = {count: milp.variable(1, whole=True) for count in dict.fromkeys(counts[k] for k in local)}
+            for count, pair in used.items():
+                self.pairs[pair] = count
+                milp.at_least([(pair, len(self.counts[count]) if sign > 0 else -1.0), (count, -sign)], 0)
+            yield from ((used[counts[link]], sign * _TIE_WEIGHT) for link in local)
+        elif kind is not TieBreak.NONE and local:
+            load = milp.variable()
+            for link in local:
+                milp.at_least([(load, sign), (counts[link], -sign * logical.cost[link])], 0)
+            yield load, sign * _TIE_WEIGHT
+
+    def _order_in_time(self, horizon: float) -> None:
+        """If sent, start[dst] >= start[src] + cost. finish >= start, plus the copies sent into a switch."""
+        choices, milp, cost = self.choices, self.milp, self.logical.cost.tolist()
+        at_owner = set(choices.start_orbit[np.arange(len(choices.chunks)), choices.owner].tolist())
+        orbit, ports = (
+            choices.start_orbit.tolist(),
+            [self.logical.ports(*pair) for pair in self.logical.pairs],
+        )
+        touched = dict.fromkeys(orbit[chunk][end] for _, chunk, _, *ends in self.rows for end in ends)
+        start = {k: milp.variable(0 if k in at_owner else horizon) for k in touched}
+        copies = defaultdict(list)
+        for sent, chunk, link, src, dst in self.rows:
+            before, after = start[orbit[chunk][src]], start[orbit[chunk][dst]]
+            milp.at_least([(after, 1.0), (before, -1.0), (sent, -horizon - cost[link])], -horizon)
+            for port in ports[link][1:2]:
+                copies[chunk, port, before].append((sent, -cost[link]))
+        for variable in start.values():
+            milp.at_least([(self.finish, 1.0), (variable, -1.0)], 0)
+        for (_, _, before), terms in copies.items():
+            milp.at_least([(self.finish, 1.0), (before, -1.0), *terms], 0)

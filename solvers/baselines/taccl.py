@@ -1,0 +1,86 @@
+"""Our reimplementation of TACCL (Shah et al., NSDI 2023): routing, ordering, then contiguity."""
+
+import math
+from dataclasses import dataclass
+
+from synth.model.collective import Demand, Shape
+from synth.model.errors import NoScheduleError
+from synth.model.schedule import Schedule, Symmetry, Transfer
+from synth.solvers.baselines.cluster import Cluster, NotApplicableError
+from synth.solvers.baselines.contiguity import join
+from synth.solvers.baselines.logical import PROFILES, Chunk, LogicalTopology, Profile
+from synth.solvers.baselines.ordering import Send, order
+from synth.solvers.baselines.routing import route
+from synth.solvers.baselines.sketch import Sketch
+from synth.solvers.baselines.sketching import default_sketch
+
+_ROUTING_SHARE = 0.8  # of the time for the MILPs
+
+
+class OutOfTimeError(NoScheduleError):
+    """The solver had no solution when its time ran out."""
+
+
+@dataclass(frozen=True, eq=False)
+class Synthesized:
+    """Unless `closed`, a MILP was stopped by its time limit and its best solution was taken, as TACCL does."""
+
+    schedule: Schedule
+    closed: bool
+
+
+class Taccl:
+    def __init__(
+        self, cluster: Cluster, demand: Demand, sketch: Sketch | None, solver: str, seconds: float
+    ) -> None:
+        """`seconds` is for the MILPs of one schedule. Without a sketch, one is drawn from the graph."""
+        self.cluster, self.demand, self.sketch, self.solver, self.seconds = (
+            cluster,
+            demand,
+            sketch,
+            solver,
+            seconds,
+        )
+        self._solved: dict[Profile, Synthesized] = {}
+
+    def at(self, size_bytes: int) -> list[Synthesized]:
+        """TACCL's authors solve for chunks of 1 KiB, 32 KiB and 1 MiB. A size gets the nearest and the largest."""
+        chunk_bytes = size_bytes / self.demand.ranks / (self.sketch.pieces if self.sketch else 1)
+        nearest = min(PROFILES, key=lambda profile: abs(math.log(profile.chunk_bytes / chunk_bytes)))
+        profiles = dict.fromkeys([nearest, PROFILES[-1]])
+        self._solved |= {profile: self._solve(profile) for profile in profiles if profile not in self._solved}
+        return [self._solved[profile] for profile in profiles]
+
+    def _solve(self, profile: Profile) -> Synthesized:
+        sketch = self.sketch or default_sketch(self.cluster, small=profile == PROFILES[0])
+        logical, phases = LogicalTopology(self.cluster, sketch, profile), self.demand.collective.phases
+        chunks = [Chunk(*shard, piece) for shard in self.demand.shards() for piece in range(sketch.pieces)]
+        routed = route(logical, chunks, self.solver, self.seconds * _ROUTING_SHARE)
+        if not routed.trees and routed.closed:
+            raise NotApplicableError("no routes keep to the sketch and its symmetry")
+        if not routed.trees:
+            raise OutOfTimeError(f"{self.solver} found no routes in {self.seconds * _ROUTING_SHARE:.3g} s")
+        messages, closed = [], routed.closed
+        for shape in phases:
+            sends = order(logical, routed.trees, reduce=shape is Shape.MERGE)
+            joined, finished = join(
+                logical, sends, self.solver, self.seconds * (1 - _ROUTING_SHARE) / len(phases)
+            )
+            messages, closed = messages + joined, closed and finished
+        shares = (sketch.pieces,) * self.demand.ranks
+        return Synthesized(
+            Schedule(self.demand, shares, Symmetry(self.demand.ranks), _in_steps(messages)), closed
+        )
+
+
+def _in_steps(messages: list[list[Send]]) -> tuple[Transfer, ...]:
+    """Cut wherever a message depends on one of the same step."""
+    step, transfers = 0, []
+    written: set[tuple[Chunk, int]] = set()
+    for message in messages:
+        if any((send.chunk, send.src) in written for send in message):
+            step += 1
+            written.clear()
+        written.update((send.chunk, send.dst) for send in message)
+        transfers += [Transfer(step, src, dst, *chunk, 1, reduce) for chunk, src, dst, reduce in message]
+    return tuple(transfers)

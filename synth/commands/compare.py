@@ -1,0 +1,67 @@
+"""`synth compare`: ours beside TACCL, NCCL's algorithms and given files."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import click
+
+from synth.commands.machine import machine_options
+from synth.commands.shared import collective_options, json_option
+from synth.model.errors import InputError
+from synth.model.topology import Topology
+
+
+@click.command()
+@collective_options
+@click.option("--sizes", metavar="LOW..HIGH", help="Compare over a range, such as 1KiB..1GiB.")
+@click.option("--step-factor", default=4, metavar="N", help="From one size to the next. [default: 4]")
+@click.option(
+    "--against",
+    multiple=True,
+    type=click.Path(path_type=Path),
+    metavar="FILE",
+    help="Add anyone's schedule file.",
+)
+@click.option(
+    "--baselines",
+    metavar="NAMES",
+    help="Any of taccl, ring, tree, halving-doubling, hierarchical, direct and rail-relayed, or none. [default: all]",
+)
+@click.option(
+    "--sketch",
+    type=click.Path(path_type=Path),
+    metavar="FILE",
+    help="A TACCL sketch. [default: drawn from the graph]",
+)
+@click.option(
+    "--milp-solver", metavar="NAME", help="PuLP's name for TACCL's solver, such as GUROBI. [default: CBC]"
+)
+@click.option(
+    "--out",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="For every entry's files. [default: a new folder under ./synth-out/]",
+)
+@click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
+@json_option
+@machine_options
+def compare(topology: Topology, out: Path | None, as_json: bool, as_csv: bool, **options: Any) -> None:
+    """Compare ours with TACCL, NCCL's algorithms and given files.
+
+    Every entry goes through the same verifier and simulator. --time-limit is for one entry at one
+    size, and without it a baseline gets 60 s.
+    """
+    # Loaded here, so that the other commands start no later for them.
+    from synth.comparison.compare import compare as run_comparison
+    from synth.report.comparison_table import comparison_csv, comparison_table
+
+    if as_json and as_csv:
+        raise InputError("give --json or --csv, not both")
+    comparison = run_comparison(topology, **options)
+    folder = comparison.save(out)
+    if as_json or as_csv:
+        click.echo(
+            json.dumps(comparison.to_json(folder)) if as_json else comparison_csv(comparison).rstrip("\n")
+        )
+    else:
+        click.echo(f"{comparison_table(comparison)}\n\nEach entry's files are in {folder}")

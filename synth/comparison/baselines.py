@@ -1,0 +1,165 @@
+"""The table of baselines, and the way from one to its verified, scored files."""
+
+import logging
+import time
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from synth.comparison.entries import Entry, Score, Status, form_of
+from synth.comparison.fitting import Fit, best_fit
+from synth.comparison.supervised import supervised
+from synth.exports import export
+from synth.model.collective import COLLECTIVES, Demand
+from synth.model.errors import SynthError
+from synth.model.plan import Plan, SizedSchedule
+from synth.model.plan_document import plan_to_json
+from synth.model.schedule import Schedule
+from synth.model.units import format_size
+from synth.request import Request
+from synth.solvers.baselines import classic
+from synth.solvers.baselines.cluster import Cluster, NotApplicableError
+from synth.solvers.baselines.sketch import Sketch
+from synth.solvers.baselines.taccl import OutOfTimeError, Taccl
+from synth.solvers.bound import Proof
+from synth.solvers.deadline import Deadline
+from synth.tuning.ranges import Window
+from synth.tuning.workshop import Workshop
+from synth.verification import require_sound
+
+log = logging.getLogger(__name__)
+
+DEFAULT_SECONDS = 60.0
+_MILP_SHARE, _SEARCH_SHARE = 0.25, 0.7  # of the time limit; the rest is for writing and verifying
+_GATHERS = ("allgather", "reducescatter", "allreduce")
+_STATUSES = {NotApplicableError: Status.NOT_APPLICABLE, OutOfTimeError: Status.TIMED_OUT}
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """TACCL has no fixed `forms`: it synthesizes one for each size."""
+
+    name: str
+    title: str
+    collectives: tuple[str, ...]
+    forms: Callable[[Cluster, Demand], Iterable[Schedule]] | None
+
+
+BASELINES = {
+    baseline.name: baseline
+    for baseline in (
+        Baseline("taccl", "TACCL (our reimplementation)", (*_GATHERS, "alltoall"), None),
+        Baseline("ring", "NCCL's ring", (*_GATHERS, "broadcast", "reduce"), classic.ring),
+        Baseline("tree", "NCCL's double binary tree", ("allreduce",), classic.double_binary_tree),
+        Baseline("halving-doubling", "Recursive halving and doubling", _GATHERS, classic.halving_doubling),
+        Baseline("hierarchical", "Two-level hierarchical", _GATHERS, classic.hierarchical),
+        Baseline("direct", "Direct, all pairs", tuple(COLLECTIVES), classic.direct),
+        Baseline(
+            "rail-relayed", "Rail-relayed (PXN)", ("alltoall", "gather", "scatter"), classic.rail_relayed
+        ),
+    )
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Bench:
+    """What all baselines share. `seconds` limits one baseline at one size."""
+
+    proof: Proof
+    request: Request
+    sizes: tuple[int, ...]
+    sketch: Sketch | None
+    solver: str
+    seconds: float
+
+    def entry(self, baseline: Baseline) -> Entry:
+        """After a size that times out or fails, no other is tried."""
+        entry = Entry(baseline.name, baseline.title, {})
+        try:
+            for document in supervised(_Trial(self, baseline).documents, self.seconds):
+                if "status" in document:
+                    entry = replace(entry, status=Status(document["status"]), reason=document["reason"])
+                else:
+                    score = Score.from_document(document)
+                    entry.scores[score.prediction.size_bytes] = score
+        except TimeoutError:
+            return replace(
+                entry, status=Status.TIMED_OUT, reason=f"stopped after {self.seconds:g} s (--time-limit)"
+            )
+        except SynthError as error:
+            return replace(entry, status=Status.FAILED, reason=str(error))
+        return entry
+
+
+class _Trial:
+    """One baseline at every size. It runs in a process of its own."""
+
+    def __init__(self, bench: Bench, baseline: Baseline) -> None:
+        self.bench, self.baseline, self.demand = bench, baseline, bench.request.demand
+        self.cluster = Cluster(bench.proof.network)
+        self.taccl = Taccl(self.cluster, self.demand, bench.sketch, bench.solver, bench.seconds * _MILP_SHARE)
+
+    def documents(self) -> Iterator[dict[str, Any]]:
+        try:
+            for size_bytes in self.bench.sizes:
+                log.info("%s at %s", self.baseline.name, format_size(size_bytes))
+                yield self._score(size_bytes).to_document()
+        except (SynthError, MemoryError) as error:
+            yield {
+                "status": _STATUSES.get(type(error), Status.FAILED),
+                "reason": str(error) or "out of memory",
+            }
+
+    @cached_property
+    def _workshop(self) -> Workshop:
+        return Workshop(self.bench.proof, self.bench.request.target, Deadline())
+
+    @cached_property
+    def _forms(self) -> list[Schedule]:
+        """Those for which the machine has every route."""
+        assert self.baseline.forms
+        forms, lacking = [], []
+        for form in self.baseline.forms(self.cluster, self.demand):
+            try:
+                for pair in dict.fromkeys((transfer.src, transfer.dst) for transfer in form.transfers):
+                    self.cluster.require_route(*pair)
+                forms.append(form)
+            except NotApplicableError as error:
+                lacking.append(error)
+        if not forms:
+            raise lacking[0]
+        return forms
+
+    def _score(self, size_bytes: int) -> Score:
+        started, deadline, notes = time.monotonic(), Deadline(self.bench.seconds * _SEARCH_SHARE), []
+        if self.baseline.forms:
+            forms = self._forms
+        else:
+            found = self.taccl.at(size_bytes)
+            forms = [each.schedule for each in found]
+            if not all(each.closed for each in found):
+                notes.append(f"{self.bench.solver} reached its time limit, and its best solution was taken")
+        fit = best_fit(self._workshop, forms, size_bytes, deadline)
+        notes += ["the time limit cut its tuning short"] * deadline.cut_in
+        if fit.misfit:
+            notes.append(
+                f"scored beyond {self.bench.request.target.name}'s limits on a file, and saved as a plan only"
+            )
+        candidate, files = fit.choice.candidate, self._verified_files(fit, size_bytes)
+        form = form_of(candidate.schedule.chunks, candidate.lanes.channels, fit.choice.protocol.name)
+        return Score(fit.choice.prediction, form, time.monotonic() - started, files, notes)
+
+    def _verified_files(self, fit: Fit, size_bytes: int) -> dict[str, str]:
+        proof, request, window = (
+            self.bench.proof,
+            self.bench.request,
+            Window(fit.choice, size_bytes // 2, 2 * size_bytes),
+        )
+        sized = SizedSchedule(fit.choice.candidate.schedule, size_bytes, window.min_bytes, window.max_bytes)
+        plan = plan_to_json(Plan(proof.certificate, (sized,)))
+        require_sound(plan, None, proof.network.arcs)
+        exports = () if fit.misfit else export(window, request)
+        for file in exports:
+            require_sound(file.text, request.target, proof.network.arcs)
+        return {f"{self.demand.collective.name}.plan.json": plan} | {file.name: file.text for file in exports}

@@ -1,0 +1,50 @@
+"""What a comparison holds: for each entry, a score at each size or the reason that it has none."""
+
+from dataclasses import asdict, dataclass
+from enum import StrEnum
+from typing import Any
+
+from synth.check.simulate import Prediction
+
+OURS = "synth"
+
+
+class Status(StrEnum):
+    OK = "ok"
+    TIMED_OUT = "timed out"
+    NOT_APPLICABLE = "not applicable"
+    FAILED = "failed"
+
+
+@dataclass(frozen=True)
+class Score:
+    """`files` are verified texts by name, the plan first. A given file has none, and no `seconds`."""
+
+    prediction: Prediction
+    form: str
+    seconds: float | None
+    files: dict[str, str]
+    notes: list[str]
+
+    def to_document(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @staticmethod
+    def from_document(document: dict[str, Any]) -> "Score":
+        return Score(**document | {"prediction": Prediction(**document["prediction"])})
+
+
+@dataclass(frozen=True)
+class Entry:
+    """`status` and `reason` are for the sizes that have no score. `source` is the path of a given file."""
+
+    name: str
+    title: str
+    scores: dict[int, Score]
+    status: Status = Status.OK
+    reason: str = ""
+    source: str | None = None
+
+
+def form_of(chunks: int, channels: int, protocol: str) -> str:
+    return f"{chunks} chunk{'s' * (chunks > 1)}, {channels} channel{'s' * (channels > 1)}, {protocol}"

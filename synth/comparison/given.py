@@ -1,0 +1,76 @@
+"""The files of `--against`. They are checked and scored exactly as `synth evaluate` does."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from synth.comparison.baselines import BASELINES
+from synth.comparison.entries import OURS, Entry, Score, Status, form_of
+from synth.evaluation import evaluate_checked
+from synth.model.collective import Demand
+from synth.model.errors import InputError, SynthError
+from synth.model.plan import Plan
+from synth.model.program import Program
+from synth.model.topology import Topology
+from synth.verification import Checked, check_file
+
+
+@dataclass(frozen=True, eq=False)
+class Given:
+    name: str
+    path: Path
+    checked: Checked
+
+
+def read_given(files: Iterable[Path | str], demand: Demand) -> list[Given]:
+    """A file is named by its last part, or by its whole path where that would be ambiguous."""
+    paths = list(dict.fromkeys(Path(file).absolute() for file in files))
+    uses = Counter([OURS, *BASELINES, *(path.name for path in paths)])
+    return [
+        Given(_printable(path.name if uses[path.name] == 1 else str(path)), path, _read(path, demand))
+        for path in paths
+    ]
+
+
+def _printable(name: str) -> str:
+    return "".join(letter if letter.isprintable() else "?" for letter in name)
+
+
+def _read(path: Path, demand: Demand) -> Checked:
+    checked = check_file(path, None)
+    content = checked.content
+    if isinstance(content, Plan):
+        found = content.demand.collective.name, content.demand.ranks, content.demand.root
+    elif isinstance(content, Program):
+        found = content.collective, content.ranks, demand.root
+    elif content is None:
+        return checked
+    else:
+        raise InputError(f"{path} is a certificate and holds no schedule: give the plan or an exported file")
+    if found != (wanted := (demand.collective.name, demand.ranks, demand.root)):
+        raise InputError(f"{path} is {_describe(*found)}, and this comparison is {_describe(*wanted)}")
+    return checked
+
+
+def _describe(collective: str, ranks: int, root: int | None) -> str:
+    return f"for {collective} on {ranks} ranks" + f" with root {root}" * (root is not None)
+
+
+def score_given(file: Given, topology: Topology, sizes: Sequence[int]) -> Entry:
+    content, faults = file.checked.content, file.checked.faults.messages()
+    form = (
+        form_of(content.chunks, content.channels, content.protocol.name)
+        if isinstance(content, Program)
+        else "a plan"
+    )
+    notes = [f"faulty, but scored: {fault}" for fault in faults[:1]]
+    entry = Entry(file.name, file.name, {}, source=str(file.path))
+    try:
+        for size in sizes:
+            entry.scores[size] = Score(
+                evaluate_checked(file.checked, topology, size).prediction, form, None, {}, notes
+            )
+    except SynthError as error:
+        return replace(entry, status=Status.FAILED, reason=str(error))
+    return entry
