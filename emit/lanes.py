@@ -70,8 +70,7 @@ def assign_lanes(schedule: Schedule, target: Target, spread: Spread) -> Lanes:
         groups[src_rep[index], far[index], transfer.route, transfer.reduce and apart].append(index)
 
     most = min(_MOST_LANES, target.max_channels // (1 + apart))
-    # A transfer takes up to two steps, and its share of the nops that carry further dependencies.
-    per_block = target.max_steps // (2 if target.fused else 3)
+    per_block = max(1, target.max_steps // target.steps_per_transfer)
     connections = [
         _Connection(
             [src_rep[members[0]], dst_rep[members[0]]],

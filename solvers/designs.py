@@ -28,17 +28,22 @@ _MOST_GREEDY_WORK = 400_000  # arcs times searches
 class Designer:
     """`most` below limits the chunks per shard or, with free shares, the chunks of the whole buffer."""
 
-    def __init__(self, proof: Proof, blocks: int, deadline: Deadline) -> None:
-        """`blocks` is how many connections, both ways together, a GPU can have."""
+    def __init__(self, proof: Proof, blocks: int, power_of_two: bool, deadline: Deadline) -> None:
+        """`blocks` is how many connections, both ways together, a GPU can have.
+
+        Chunks must be a `power_of_two` for a runtime that takes only the calls that they divide.
+        """
         demand = proof.certificate.demand
-        self.symmetry, generators = proof.symmetries.free_subgroup(power_of_two=demand.collective.free_shares)
+        self.symmetry, generators = proof.symmetries.free_subgroup(
+            power_of_two and demand.collective.free_shares
+        )
         whole = Quotient(proof.network, demand, generators)
         # A tree loses nothing by depth but some latency, so it leaves blocks for further lanes.
         self.quotient = with_few_peers(
             whole, blocks // 2 - 1 if Shape.PATH in whole.phases else blocks * 3 // 8
         )
         self._weights = proof.certificate.weights if self.quotient is whole else None
-        self._deadline = deadline
+        self._deadline, self._power_of_two = deadline, power_of_two
         self._filling: dict[int, Design | None] = {}
         self._stepwise: dict[tuple[int, int], Design | None] = {}
 
@@ -59,14 +64,14 @@ class Designer:
         if most not in self._filling:
             rounding = self._rounding
             log.info("rounding to whole chunks")
-            found = rounding.fewest_chunks(most, lambda chunking: fits(chunking.counts))
+            found = rounding.fewest_chunks(self._counts(most), lambda chunking: fits(chunking.counts))
             self._filling[most] = found.counts if found else None
         return self._filling[most]
 
     def shallow(self, most: int, size_bytes: int) -> Iterator[Design]:
         """Designs with few chunks and few hops."""
         quotient, phases = self.quotient, range(len(self.quotient.phases))
-        for count in (count for count in (1, 2, 4) if count <= self._per_commodities(most)):
+        for count in self._counts(min(self._per_commodities(most), 6)):
             chunks = self._chunks(count)
             if chunks.total() * len(quotient.network.arcs) <= _MOST_GREEDY_WORK or (
                 count == 1 and len(chunks) < 64
@@ -84,6 +89,10 @@ class Designer:
                     self._stepwise[count, extra_steps] = self._solve_stepwise(chunks, extra_steps)
                 if design := self._stepwise.get((count, extra_steps)):
                     yield design
+
+    def _counts(self, most: int) -> list[int]:
+        counts = {2**power for power in range(most.bit_length())}
+        return sorted(counts if self._power_of_two else counts | {k for k in (3, 5, 6, 7, 12) if k <= most})
 
     def _per_commodities(self, most: int) -> int:
         return max(1, most // len(self.symmetry)) if self.quotient.demand.collective.free_shares else most

@@ -1,4 +1,4 @@
-"""Rounding: as few whole chunks as come close to the bound, always a power of two."""
+"""Rounding: as few whole chunks as come close to the bound."""
 
 import logging
 import math
@@ -40,9 +40,8 @@ class Rounding:
     bound: float
     deadline: Deadline
 
-    def fewest_chunks(self, most: int, fits: Callable[[Chunking], bool]) -> Chunking | None:
-        """The first chunk count that meets the goal, or else the best that fits."""
-        counts = [2**power for power in range(most.bit_length())]
+    def fewest_chunks(self, counts: list[int], fits: Callable[[Chunking], bool]) -> Chunking | None:
+        """The first of the rising counts that meets the goal, or else the best that fits."""
         hopeful = [chunks for chunks in counts if self._ceiling(chunks) >= GOAL] or counts[-1:]
         best: Chunking | None = None
         for chunks in hopeful:

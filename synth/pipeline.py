@@ -4,7 +4,7 @@ import logging
 import time
 from dataclasses import replace
 
-from synth.exports import export
+from synth.exports import export, limits_for, runtime_setup, within_reach
 from synth.model.collective import Demand
 from synth.model.plan import Plan, SizedSchedule
 from synth.model.plan_document import certificate_to_json, plan_to_json
@@ -37,7 +37,7 @@ def bound_at(proof: Proof, size_bytes: int) -> Bound:
 def synthesize(topology: Topology, request: Request, deadline: Deadline) -> Solution:
     started = time.monotonic()
     proof = find_bound(topology, request.demand, request.routing, deadline)
-    windows = _tune(proof, request, deadline)
+    windows = within_reach(_tune(proof, request, deadline), request)
 
     log.info("writing and verifying")
     plan = Plan(proof.certificate, tuple(map(_sized, windows)))
@@ -45,23 +45,32 @@ def synthesize(topology: Topology, request: Request, deadline: Deadline) -> Solu
     require_sound(plan_json, None, proof.network.arcs)
     ranges = []
     for window in windows:
-        exports = export(window, request)
+        exports = export(window, request, topology)
         for file in exports:
             require_sound(file.text, request.target, proof.network.arcs)
         ranges.append(_size_range(window, exports, proof))
 
+    setup = runtime_setup(request.target, topology, proof.network.arcs)
     notes = [
         *request.notes,
+        *setup.notes,
         *_call_notes(request, ranges),
         *_cost_of_limits(proof, request, windows, deadline),
     ]
     return Solution(
-        request, plan, plan_json, tuple(ranges), tuple(notes), deadline.cut_in, time.monotonic() - started
+        request,
+        plan,
+        plan_json,
+        tuple(ranges),
+        tuple(notes),
+        deadline.cut_in,
+        time.monotonic() - started,
+        setup,
     )
 
 
 def _tune(proof: Proof, request: Request, deadline: Deadline) -> list[Window]:
-    workshop = Workshop(proof, request.target, deadline)
+    workshop = Workshop(proof, limits_for(request, proof.certificate.topology), deadline)
     if request.is_range:
         return cover(workshop, request.min_bytes, request.max_bytes, request.most_windows)
     return [around(workshop, request.max_bytes)]
@@ -102,7 +111,7 @@ def _call_notes(request: Request, ranges: list[SizeRange]) -> list[str]:
         )
     scratch_bytes = max((file.scratch_bytes for each in ranges for file in each.exports), default=0)
     if scratch_bytes >= 2**28:
-        when = "for the largest size" if target.directory else "at start-up"
+        when = "for the largest size" if target.directory or target.one_sided else "at start-up"
         notes.append(f"{target.name} allocates {scratch_bytes / 2**30:.1f} GiB of scratch on a GPU {when}.")
     return notes
 

@@ -18,6 +18,7 @@ def copy_into(
     `rates` replaces the rates of some resources, and zero removes a link. `rename` is for shared capacities.
     """
     rates = rates or {}
+    builder.measured_overheads |= topology.measured_overheads
     for vertex in vertices.values():
         if builder.vertices.get(vertex.name) is not vertex:  # the very same vertex may serve several copies
             builder.add(vertex)

@@ -22,6 +22,7 @@ def to_networkx(topology: Topology) -> Any:
         for cap in topology.shared
     ]
     graph = networkx.DiGraph(name=topology.name, shared=shared, assumptions=list(topology.assumptions))
+    graph.graph["measured_overheads"] = topology.measured_overheads
     for index, vertex in enumerate(topology.vertices):
         extra = {
             "rank": index if index < topology.gpus else None,
@@ -73,6 +74,7 @@ def from_networkx(graph: Any, *, bandwidth: str | None = None, latency: str | No
         "links": links,
         "shared": shared,
         "assumptions": graph.graph.get("assumptions"),
+        "measured_overheads": graph.graph.get("measured_overheads"),
     }
     return topology_from_document(document, str(graph.name)[:100] or "graph")
 

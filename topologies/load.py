@@ -50,7 +50,10 @@ def load_topology(source: Any, **options: Any) -> Topology:
         if isinstance(text, Caution):
             logger.warning("%s", text)
     return replace(
-        topology, name=machine.name or topology.name, assumptions=tuple(map(str, topology.assumptions))
+        topology,
+        name=machine.name or topology.name,
+        assumptions=tuple(map(str, topology.assumptions)),
+        measured_overheads=topology.measured_overheads or bool(machine.options.effective),
     )
 
 

@@ -122,7 +122,7 @@ class Options:
     pcie_gen: int | None = _option(_generation, "N", "The generation of every PCIe link.")
     socket_rate: float | None = _option(finite_rate, "RATE", "Between two CPUs of a host.")
     memory_rate: float | None = _option(finite_rate, "RATE", "Of each CPU's memory.")
-    effective: bool | None = _option(_switch, "", "Use the rates that links deliver, not nominal ones.")
+    effective: bool | None = _option(_switch, "", "Use measured rates and overheads, not nominal ones.")
     node_gpus: tuple[str, ...] | None = _option(_items, "LIST", "Keep only these GPUs of every host.")
     gpus: tuple[str, ...] | None = _option(_items, "LIST", "Keep only these ranks, in this order: 0,1,4-7.")
     fail: tuple[str, ...] | None = _option(_entries, "A:B", "Remove a link, or with A alone a device.")

@@ -16,6 +16,7 @@ from synth.model.errors import FaultyFileError
 from synth.model.program import NVLINK_LATENCY_S, RECEIVES, SENDS, Gpu, Protocol
 
 _MOST_MESSAGES = 40_000  # past this, fewer passes are run and the steady state is extended
+_MOST_PASSES = 96
 _RATE_UPDATES = 1500  # rates are shared out afresh no more often than this, over the link time
 _WAITING = -1.0
 
@@ -55,6 +56,7 @@ class Simulator:
     def __init__(self, gpus: dict[int, Gpu], chunks: int, machine: Machine) -> None:
         self.chunks, self.connections = chunks, Connections(gpus, machine)
         self.steps = [steps for gpu in gpus.values() for steps in numbered_steps(gpu)]
+        self._measured = machine.topology.measured_overheads
         self.step_count = sum(map(len, self.steps))
         self.shares = FairShares(self.connections.busy, self.connections.block_bytes_per_s)
 
@@ -66,13 +68,17 @@ class Simulator:
         )
 
     def predict(self, size_bytes: int, protocol: Protocol) -> Prediction:
+        protocol = protocol.as_measured() if self._measured else protocol
         chunk_bytes, payload = size_bytes / self.chunks, protocol.payload_bytes
         link_s = self.connections.link_s_per_chunk_byte
         per_message = min(71, max(1, int(payload // math.ceil(chunk_bytes))))
         messages = sum(
             -(-step.chunks // per_message) for steps in self.steps for step, _ in steps if step.op in SENDS
         )
-        passes, most = math.ceil(chunk_bytes / payload), max(4, _MOST_MESSAGES // max(messages, 1))
+        passes, most = (
+            math.ceil(chunk_bytes / payload),
+            min(max(4, _MOST_MESSAGES // max(messages, 1)), _MOST_PASSES),
+        )
 
         def run(slices: list[float]) -> float:
             tick_s = link_s * sum(slices) / protocol.efficiency / _RATE_UPDATES
@@ -106,9 +112,11 @@ class _Run:
         self.events = [(0.0, block) for block in range(blocks)]
         self.now = self.horizon = 0.0
         self.rate, self.finish, self.pending = np.zeros(count), np.full(count, math.inf), np.zeros(count)
+        self.offered = np.zeros(count)  # bytes of the connections that have a rate, since the last update
+        self.late: list[tuple[int, float]] = []  # connections that began without one, and when
 
     def finish_s(self, tick_s: float) -> float:
-        """Between updates a connection keeps its rate, and one that had none waits for the next update."""
+        """Between updates a connection keeps its rate. One that had none gets what the others left idle."""
         blocks = [self._block(block) for block in range(len(self.links.blocks))]
         events, running = self.events, len(blocks)
         while running:
@@ -119,7 +127,7 @@ class _Run:
             if soonest == math.inf:
                 raise FaultyFileError("the program deadlocks, so it has no time")
             self.horizon = max(soonest, start + tick_s) * (1 + 1e-12)
-            self.pending = np.zeros(len(sending))
+            self.offered, self.pending, self.late = self.pending, np.zeros(len(sending)), []
             for connection in np.flatnonzero(self.finish <= self.horizon).tolist():
                 heapq.heappush(events, (float(self.finish[connection]), self.links.sender[connection]))
                 self.finish[connection] = math.inf
@@ -132,7 +140,21 @@ class _Run:
                     heapq.heappush(events, (resume, block))
             unfinished = self.finish < math.inf
             self.pending[unfinished] = (self.finish[unfinished] - self.horizon) * self.rate[unfinished]
+            if self.late and self.late[0][1] < self.horizon - tick_s / 100:
+                self._use_idle_time(self.horizon - start)
         return self.now
+
+    def _use_idle_time(self, span_s: float) -> None:
+        late, began = map(np.array, zip(*self.late, strict=True))
+        wanted = np.zeros(len(self.rate))
+        wanted[late] = np.minimum(
+            self.pending[late] * 0.999, (self.horizon - began) * self.links.block_bytes_per_s
+        )
+        busy = self.links.busy
+        idle_s = np.maximum(span_s - busy.column_sums(self.offered - self.pending * (self.rate > 0)), 0.0)
+        served = np.ones(len(wanted))
+        np.minimum.at(served, busy.row, (idle_s / np.maximum(busy.column_sums(wanted), 1e-300))[busy.column])
+        self.pending -= wanted * served
 
     def _block(self, block: int) -> Iterator[float]:
         first = self.links.first_block[block]
@@ -164,7 +186,8 @@ class _Run:
                 yield _WAITING
             first_byte, last_byte = self.fifo[inbound][0]
             # A plain receive drains the message while it is still arriving.
-            drained = 0.0 if op in SENDS else max(ready, first_byte) + size / self.links.block_bytes_per_s
+            drains = self.protocol.depth and op not in SENDS
+            drained = max(ready, first_byte) + size / self.links.block_bytes_per_s if drains else 0.0
             yield max(self.now, last_byte, drained)
         if op in SENDS:
             yield from self._send(self.outbound[block], size)
@@ -175,17 +198,20 @@ class _Run:
                 heapq.heappush(self.events, (self.now, self.links.sender[inbound]))
 
     def _send(self, connection: int, size: float) -> Iterator[float]:
-        if len(self.fifo[connection]) >= self.protocol.depth:
+        if len(self.fifo[connection]) >= self.protocol.depth > 0:
             self.wants_room[connection] = True
             yield _WAITING
         start, rate = self.now, float(self.rate[connection])
         if not rate:
             self.pending[connection] = size
+            self.late.append((connection, start))
             yield _WAITING
         elif start + size / rate > self.horizon:
+            self.offered[connection] += size
             self.finish[connection] = start + size / rate
             yield _WAITING
         else:
+            self.offered[connection] += size
             yield start + size / rate
         delay_s = self.protocol.step_s - NVLINK_LATENCY_S + self.links.latency_s[connection]
         self.fifo[connection].append((start + delay_s, self.now + delay_s))

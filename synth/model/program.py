@@ -1,6 +1,6 @@
 """A lowered schedule: thread blocks of steps on each GPU, as MSCCL runs them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -57,10 +57,15 @@ class Protocol:
     step_s: float  # how long each message keeps its block busy with flags and fences
     launch_s: float  # the fixed cost of a call
 
+    def as_measured(self) -> "Protocol":
+        """With the two constants that are fitted to a published A100 curve. See docs/model.md."""
+        return replace(self, step_s=self.step_s * _STEP_FACTOR, launch_s=self.launch_s + _EXTRA_LAUNCH_S)
+
 
 # Depths and payloads are those of the runtimes' default buffers. The costs are NCCL's tuning
 # figures for a ring over NVLink, whose steps include that link's own latency.
 NVLINK_LATENCY_S = 0.6e-6
+_STEP_FACTOR, _EXTRA_LAUNCH_S = 3.5, 3e-6
 PROTOCOLS = {
     protocol.name: protocol
     for protocol in (

@@ -79,6 +79,7 @@ class Topology:
     links: tuple[Link, ...]
     shared: tuple[SharedCapacity, ...] = ()
     assumptions: tuple[str, ...] = ()
+    measured_overheads: bool = False  # predict with the runtime's measured costs, not its nominal ones
 
     @cached_property
     def gpus(self) -> int:
@@ -116,6 +117,7 @@ class TopologyBuilder:
         self.name = name
         self.vertices: dict[str, Vertex] = {}
         self.assumptions: list[str] = []
+        self.measured_overheads = False
         self.gpus = 0
         self._links: dict[tuple[str, str], tuple[float, float, LinkKind]] = {}
         self._shared: list[tuple[str, float, list[tuple[str, str]]]] = []
@@ -181,7 +183,8 @@ class TopologyBuilder:
             for name, rate, members in self._shared
         ]
         assumptions = tuple(dict.fromkeys(self.assumptions))
-        return Topology(self.name, tuple(vertices), tuple(links), tuple(shared), assumptions)
+        parts = tuple(vertices), tuple(links), tuple(shared)
+        return Topology(self.name, *parts, assumptions, self.measured_overheads)
 
 
 def _check_name(name: str) -> None:

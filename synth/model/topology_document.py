@@ -15,7 +15,16 @@ def topology_from_document(document: object, name: str = "topology") -> Topology
     """Read the flat form. `name` serves when the document has none."""
     if isinstance(document, dict):
         fields.check_version(document, VERSION)
-    optional = ("format", "version", "name", "switches", "links", "shared", "assumptions")
+    optional = (
+        "format",
+        "version",
+        "name",
+        "switches",
+        "links",
+        "shared",
+        "assumptions",
+        "measured_overheads",
+    )
     top = fields.mapping(document, ("gpus",), optional)
     builder = TopologyBuilder(fields.text(top.get("name", name), "name"))
     readers = {"gpus": _add_gpu, "switches": _add_switch, "links": _add_link, "shared": _add_shared}
@@ -25,6 +34,7 @@ def topology_from_document(document: object, name: str = "topology") -> Topology
                 add(builder, entry)
     notes = fields.sequence(top.get("assumptions", []), "assumptions")
     builder.assumptions += [fields.text(note, "assumptions") for note in notes]
+    builder.measured_overheads = fields.flag(top.get("measured_overheads", False), "measured_overheads")
     return builder.build()
 
 
@@ -93,6 +103,7 @@ def topology_to_document(topology: Topology) -> dict[str, Any]:
         "links": entries,
         "shared": shared,
         "assumptions": list(topology.assumptions),
+        "measured_overheads": topology.measured_overheads,
     }
     return {"format": FORMAT, "version": VERSION, "name": topology.name} | {
         k: v for k, v in parts.items() if v

@@ -53,10 +53,10 @@ class _Search:
         self.workshop, self.design, self.size_bytes = workshop, design, size_bytes
         designer, shards = workshop.designer, shard_chunks(design)
         free = workshop.demand.collective.free_shares
-        self._shard = 1 << (max(shards.values()) - 1).bit_length()  # chunks in the largest, rounded up
+        self._shard = max(shards.values())
         chunks = shards.total() * len(designer.symmetry) if free else self._shard * workshop.demand.parts
         finer = workshop.most_chunks(size_bytes) // (chunks // workshop.demand.parts)
-        self._most_pieces, self._chunk_bytes = self._shard * max(1, finer), size_bytes / chunks
+        self._most_factor, self._chunk_bytes = max(1, finer), size_bytes / chunks
         unit_s = self._chunk_bytes / designer.quotient.network.unit_bytes_per_s
         self.link_time_s = designer.quotient.time(design) * unit_s
         self._block_bytes = self.link_time_s * block_bytes_per_s(workshop.topology)
@@ -67,7 +67,7 @@ class _Search:
     def survey(self) -> None:
         """Cut finer and finer. Small pieces fill a pipeline sooner, and cost more steps."""
         pieces, idle, exports = 1, 0, self.workshop.target.exports
-        while pieces <= self._most_pieces and idle < 2 and not self._reached(_GOOD_ENOUGH):
+        while self._factor(pieces) <= self._most_factor and idle < 2 and not self._reached(_GOOD_ENOUGH):
             before, transfers = self.best, len(self._schedule(pieces, Order()).transfers)
             least = self.workshop.least_cost(self.link_time_s, transfers)
             if before and (transfers > _MOST_TRANSFERS or least > before.cost):
@@ -108,9 +108,14 @@ class _Search:
             return False
         return self.link_time_s >= share * self.best.prediction.time_s or self.workshop.deadline.passed()
 
+    def _factor(self, pieces: int) -> int:
+        """The power of two by which to multiply the chunks, so that a shard has about this many."""
+        return 1 << max(1, pieces // self._shard).bit_length() - 1
+
     def _schedule(self, pieces: int, order: Order) -> Schedule:
         if (pieces, order) not in self._schedules:
-            factor, grain = max(1, pieces // self._shard), max(1, self._shard // pieces)
+            factor = self._factor(pieces)
+            grain = max(1, self._shard * factor // pieces)
             design = Counter({column: count * factor for column, count in self.design.items()})
             self._schedules[pieces, order] = self.workshop.schedule(design, grain, self.size_bytes, order)
         return self._schedules[pieces, order]

@@ -63,7 +63,7 @@ class Workshop:
         self.proof, self.target, self.deadline = proof, target, deadline
         self.topology, self.demand = proof.certificate.topology, proof.certificate.demand
         connections = min(target.resident_blocks, 2 * target.max_channels * target.max_peers_per_channel)
-        self.designer = Designer(proof, connections, deadline)
+        self.designer = Designer(proof, connections, target.exports, deadline)
         self.misfit: NoScheduleError | None = None  # why the last candidate could not be made
         safe = target.ll128 and _ll128_is_safe(proof.network)
         self._protocols = [protocol for protocol in target.protocols if safe or protocol.name != "LL128"]
