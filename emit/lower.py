@@ -10,10 +10,11 @@ from itertools import pairwise
 
 from synth.emit.lanes import DoesNotFitError, Lanes, keeps_own_shard
 from synth.emit.messages import messages_of, output_offset
+from synth.emit.mscclpp_blocks import most_operations
 from synth.model.collective import NOBODY
 from synth.model.program import Block, Gpu, Step
 from synth.model.schedule import Schedule, Transfer
-from synth.model.targets import Target
+from synth.model.targets import UNLIMITED, Target
 
 Place = tuple[str, int]  # a buffer and an offset
 Position = tuple[int, int]  # a block and a step
@@ -32,6 +33,7 @@ class _RankLowering:
         self.ids: dict[tuple[int, int, int, int], int] = {}  # (send, recv, channel, route) of each block
         self.steps: list[list[Step]] = []
         self.scratch = 0
+        self.spared = 0  # scratch that only an in-place call needs
         self.staging: dict[tuple[int, int], Place] = {}
         self.place: dict[Chunk, Place] = {}  # of the chunks that no longer are, or never were, in the input
         # Hazards are kept by chunk and not by place, so they hold when the output overlays the input.
@@ -69,18 +71,21 @@ class _RankLowering:
         home = held or self._output(transfer) or self._allocate(len(chunks))
         waits = {self.writer.get(chunk) for chunk in chunks}
         waits.update(reader for chunk in chunks for reader in self.readers.pop(chunk, ()))
+        # A one-sided receive cannot hold its sender back, and need not: a result comes after its parts.
+        before_landing = set() if self.target.one_sided else waits
         if not transfer.reduce:
-            position = self._add(block, "r", home, home, chunks, waits)
+            position = self._add(block, "r", home, home, chunks, before_landing)
         elif self.target.fused:
             position = self._add(block, "rrc", held or self._input(transfer), home, chunks, waits)
         elif held or (self.in_place and home[0] == "o"):
-            if (block, len(chunks)) not in self.staging:
+            if self.target.one_sided or (block, len(chunks)) not in self.staging:
                 self.staging[block, len(chunks)] = self._allocate(len(chunks))
             staged = self.staging[block, len(chunks)]
             self._add(block, "r", staged, staged, chunks, set())
             position = self._add(block, "re", staged, home, chunks, waits)
         else:
-            self._add(block, "r", home, home, chunks, waits)
+            self.spared += len(chunks) * (home[0] == "o")
+            self._add(block, "r", home, home, chunks, before_landing)
             position = self._add(block, "re", self._input(transfer), home, chunks, set())
         for k, chunk in enumerate(chunks):
             self.writer[chunk], self.place[chunk] = position, (home[0], home[1] + k)
@@ -140,10 +145,18 @@ class _RankLowering:
     def _check_limits(self, blocks: list[Block]) -> None:
         target, steps = self.target, [len(block.steps) for block in blocks]
         elements = 1 + self.schedule.demand.ranks + len(blocks) + sum(steps)
-        for needed, limit, what in (
-            (max(steps), target.max_steps, "steps in one thread block"),
+        limits = [
             (elements, target.max_elements, "XML elements for one GPU"),
             (max(self.scratch, self.schedule.chunks), target.max_offset + 1, "chunks in one buffer"),
-        ):
+        ]
+        if target.one_sided:
+            scratch = int(min(target.max_scratch_ratio * self.schedule.chunks, UNLIMITED))
+            limits += [
+                (most_operations(blocks), target.max_steps, "operations in one thread block"),
+                (self.scratch + self.spared, scratch, "chunks of scratch within 32-bit offsets at this size"),
+            ]
+        else:
+            limits.insert(0, (max(steps), target.max_steps, "steps in one thread block"))
+        for needed, limit, what in limits:
             if needed > limit:
                 raise DoesNotFitError(target, needed, limit, what)

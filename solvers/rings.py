@@ -104,9 +104,12 @@ def _crossings(
     off_fabric = routes.links.row_sums(
         np.array([k.kind is not LinkKind.FABRIC for k in topology.links]) * 1.0
     )
+    # Among equals the first crossing wins, so those that need no relay through the fabric come first.
+    above = [{k.dst for k in topology.links if k.src == gpu and k.kind is LinkKind.HOST} for gpu in hosts[0]]
     for owner, first in product(places, places):
         wire = tuple(routes.between.get((a[owner], b[first]), -1) for a, b in _neighbours(hosts))
-        for last in places if min(wire) >= 0 else ():
+        nearest = sorted(places, key=lambda last: above[last] != above[owner])
+        for last in nearest if min(wire) >= 0 else ():
             relay = inner.get((last, owner))
             if last == owner:
                 yield _Hop(last, first, wire, True, owner)

@@ -5,16 +5,20 @@ from typing import Any
 
 from synth.check.connections import Machine
 from synth.check.loader_rules import MALFORMED
+from synth.check.mscclpp_plan import MscclppPlan
+from synth.check.mscclpp_program import to_program
 from synth.check.simulate import Prediction, Simulator
 from synth.emit.lanes import Spread
 from synth.model.collective import COLLECTIVES, NOBODY, Demand
 from synth.model.errors import FaultyFileError, InputError
+from synth.model.faults import Faults
 from synth.model.plan import Plan
 from synth.model.program import Program
 from synth.model.routes import Routing, runtime_routes
 from synth.model.schedule import Symmetry
 from synth.model.targets import PLAN, UNLIMITED, Target
 from synth.model.topology import Topology
+from synth.solvers.rings import hosts_of
 from synth.tuning.workshop import Candidate
 from synth.verification import Checked
 
@@ -53,7 +57,7 @@ def evaluate_checked(checked: Checked, topology: Topology, size_bytes: int) -> E
     if content is None or MALFORMED in checked.faults:
         cause = next((error for error in errors if error.startswith(MALFORMED)), errors[0])
         raise FaultyFileError(f"the file cannot be run, so it has no time: {cause}")
-    if not isinstance(content, Plan | Program):
+    if not isinstance(content, Plan | Program | MscclppPlan):
         raise InputError("a certificate holds no schedule: evaluate the plan or an exported file")
     demand = (
         content.demand
@@ -62,11 +66,26 @@ def evaluate_checked(checked: Checked, topology: Topology, size_bytes: int) -> E
     )
     if demand.ranks != topology.gpus:
         raise InputError(
-            f"the file is for {demand.ranks} ranks, and {topology.name} has {topology.gpus} GPUs: check --nodes"
+            f"the file is for {demand.ranks} ranks, and {topology.name} has {topology.gpus} GPUs:"
+            " check --nodes"
         )
     if isinstance(content, Plan):
         return Evaluation(demand, _predict_plan(content, topology, size_bytes), errors)
+    if isinstance(content, MscclppPlan):
+        errors, content = errors + _unmappable(content, topology), to_program(content)
     return Evaluation(demand, _predict_program(content, checked.target or PLAN, topology, size_bytes), errors)
+
+
+def _unmappable(plan: MscclppPlan, topology: Topology) -> tuple[str, ...]:
+    """A memory channel maps the peer's memory, which no network can do."""
+    faults = Faults()
+    for host in hosts_of(topology):
+        for rank in host:
+            for peer in sorted(plan.gpus[rank].memory_peers.difference(host)):
+                faults.add(
+                    "wrong machine", f"rank {rank} has a memory channel to rank {peer}, on another node"
+                )
+    return tuple(faults.messages())
 
 
 def _predict_program(program: Program, target: Target, topology: Topology, size_bytes: int) -> Prediction:

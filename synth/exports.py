@@ -1,33 +1,88 @@
-"""A tuned schedule as the files that its target loads."""
+"""A tuned schedule as the files that its target loads, and what else the target needs to run them."""
+
+from dataclasses import replace
 
 from synth.emit.lower import lower
 from synth.emit.msccl_writer import to_xml
+from synth.emit.mscclpp_machine import instructions, require_runnable
+from synth.emit.mscclpp_writer import to_plan_json
+from synth.model.errors import NoScheduleError
 from synth.model.program import Program
+from synth.model.routes import Routes
+from synth.model.targets import NCCL, Target
+from synth.model.topology import Topology
 from synth.model.units import format_size
+from synth.nccl_setup import nccl_setup
 from synth.request import Request
-from synth.results import Export
+from synth.results import Export, Setup
+from synth.solvers.rings import hosts_of
 from synth.tuning.ranges import Window
 
 
-def export(window: Window, request: Request) -> tuple[Export, ...]:
-    target, candidate, name = request.target, window.choice.candidate, request.demand.collective.name
-    schedule, ranks = candidate.schedule, request.demand.ranks
-    files = []
-    for in_place in request.in_place if target.exports else ():
-        stem = f"{name}-from-{format_size(window.min_bytes)}" if request.is_range else name
-        stem += "-inplace" if in_place else "-outofplace"
-        gpus = lower(schedule, candidate.lanes, target, in_place, range(ranks))
-        header = (
-            f"synth-{stem}",
-            name,
-            ranks,
-            schedule.chunks,
-            candidate.lanes.channels,
-            window.choice.protocol,
+def limits_for(request: Request, topology: Topology) -> Target:
+    """The target with the limits that the sizes set. Raises if no schedule at all could run."""
+    target = request.target
+    if not target.one_sided:
+        return target
+    if request.max_bytes > target.max_buffer_bytes:
+        raise NoScheduleError(
+            f"{target.name} has 32-bit offsets, so a call holds at most"
+            f" {format_size(target.max_buffer_bytes)}: split larger calls, or use --target msccl-azure"
         )
-        program = Program(*header, in_place, not in_place, window.min_bytes, window.max_bytes, gpus)
-        scratch_bytes = window.max_bytes * max(gpu.scratch_chunks for gpu in gpus.values()) // schedule.chunks
-        # A loader that scans a folder parses every file in it, so those files get one to themselves.
-        folder = f"{target.name}/" if target.directory else ""
-        files.append(Export(f"{folder}{stem}.xml", to_xml(program, target), scratch_bytes))
+    require_runnable(topology, hosts_of(topology))
+    return replace(target, max_scratch_ratio=target.max_buffer_bytes / request.max_bytes)
+
+
+def within_reach(windows: list[Window], request: Request) -> list[Window]:
+    """The windows, with only such ends as a file can state and its offsets can reach."""
+    target, last = request.target, windows[-1]
+    if not target.one_sided:
+        return windows
+    # A window that must start lower takes the place of all that would then share its start.
+    kept = list({min(window.min_bytes, target.max_min_bytes): window for window in windows}.items())
+    candidate, ranks = last.choice.candidate, last.choice.candidate.schedule.symmetry.representatives
+    gpus = lower(candidate.schedule, candidate.lanes, target, any(request.in_place), ranks)
+    chunks = candidate.schedule.chunks
+    largest = target.max_buffer_bytes * chunks // max(chunks, *(gpu.scratch_chunks for gpu in gpus.values()))
+    ends = [start - 1 for start, _ in kept[1:]] + [min(last.max_bytes, largest)]
+    return [Window(window.choice, start, end) for (start, window), end in zip(kept, ends, strict=True)]
+
+
+def export(window: Window, request: Request, topology: Topology | None = None) -> tuple[Export, ...]:
+    """An MSCCL++ plan names the kind of each channel, so none is written without the topology."""
+    target, files = request.target, []
+    if not target.exports or (target.one_sided and topology is None):
+        return ()
+    for in_place in request.in_place:
+        program = _program(window, request, in_place)
+        stem = program.name.removeprefix("synth-")
+        scratch_chunks = max(gpu.scratch_chunks for gpu in program.gpus.values())
+        if target.one_sided and topology:
+            name, text = f"{stem}.mscclpp.json", to_plan_json(program, target, hosts_of(topology))
+        else:
+            # A loader that scans a folder parses every file in it, so those files get one to themselves.
+            name, text = f"{target.name}/" * target.directory + f"{stem}.xml", to_xml(program, target)
+        files.append(Export(name, text, window.max_bytes * scratch_chunks // program.chunks))
     return tuple(files)
+
+
+def runtime_setup(target: Target, topology: Topology, routes: Routes) -> Setup:
+    if target == NCCL:
+        return nccl_setup(topology, routes)
+    if not target.one_sided:
+        return Setup()
+    variables, notes = instructions(topology, routes, hosts_of(topology))
+    blocks = f"A plan runs up to {target.resident_blocks} thread blocks at once."
+    notes.append(f"{blocks} For a GPU with fewer multiprocessors, set --max-blocks, or it may hang.")
+    return Setup((), variables, tuple(notes))
+
+
+def _program(window: Window, request: Request, in_place: bool) -> Program:
+    candidate, name, ranks = window.choice.candidate, request.demand.collective.name, request.demand.ranks
+    stem = f"{name}-from-{format_size(window.min_bytes)}" if request.is_range else name
+    stem += "-inplace" if in_place else "-outofplace"
+    gpus = lower(candidate.schedule, candidate.lanes, request.target, in_place, range(ranks))
+    shape = (ranks, candidate.schedule.chunks, candidate.lanes.channels, window.choice.protocol)
+    return Program(
+        f"synth-{stem}", name, *shape, in_place, not in_place, window.min_bytes, window.max_bytes, gpus
+    )

@@ -33,7 +33,7 @@ class Request:
 def choose_target(
     name: str | None, all_routes: bool, demand: Demand
 ) -> tuple[Target, Routing, tuple[str, ...]]:
-    """The target that gets files, the routes that it can take, and what the user should know of that choice."""
+    """The target that gets files, the routes that it can take, and notes on that choice."""
     target = target_named(name or ("plan" if all_routes else "msccl"))
     if all_routes and target is not PLAN:
         raise InputError(f"{target.name} cannot choose its routes: use --all-routes with --target plan")
@@ -45,10 +45,12 @@ def choose_target(
         )
     if target.exports and demand.collective.rooted:
         name = demand.collective.name
-        note = (
-            f"Only the plan serves {name}: {target.name} would run a file made for one root for every root."
+        why = (
+            "has no rooted collectives"
+            if target.one_sided
+            else "would run a file made for one root for every root"
         )
-        return PLAN, PLAN.routing, (note,)
+        return PLAN, PLAN.routing, (f"Only the plan serves {name}: {target.name} {why}.",)
     return target, target.routing, ()
 
 

@@ -1,6 +1,6 @@
 """What the Python API returns. `to_json` gives what the matching command prints with `--json`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +8,7 @@ from synth.check.simulate import Prediction
 from synth.model.certificate import Certificate
 from synth.model.plan import Plan
 from synth.model.plan_document import certificate_to_json
+from synth.model.targets import NCCL
 from synth.output import OutputFolder
 from synth.report.bottleneck import describe_bottleneck
 from synth.report.loading import environment
@@ -68,6 +69,25 @@ class Export:
     scratch_bytes: int
 
 
+@dataclass(frozen=True)
+class Companion:
+    """A file that holds no schedule. The runtime finds it by the environment variable."""
+
+    name: str
+    text: str
+    variable: str
+    description: str
+
+
+@dataclass(frozen=True, eq=False)
+class Setup:
+    """What a runtime needs on this machine, beyond the schedule's files."""
+
+    companions: tuple[Companion, ...] = ()
+    environment: dict[str, str] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+
+
 @dataclass(frozen=True, eq=False)
 class SizeRange:
     """One schedule: the sizes that it serves, both inclusive, and its figures at one of them."""
@@ -104,6 +124,7 @@ class Saved:
     script: Path
     exports: tuple[Path, ...]
     environment: dict[str, str]
+    companions: tuple[Path, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,6 +138,7 @@ class Solution:
     notes: tuple[str, ...]
     time_limit_reached: bool
     seconds: float
+    setup: Setup = field(default_factory=Setup)
 
     @property
     def bound(self) -> Bound:
@@ -153,11 +175,15 @@ class Solution:
         output = OutputFolder.at(folder, f"{self.plan.topology.name}-{name}")
         exports = tuple(output.path / file.name for file in self.exports)
         variables = environment(target, self.plan.topology, exports, {each.protocol for each in self.ranges})
-        superseded = f"{target.name}/{name}-*" if target.directory else None
-        output.write(files | {file.name: file.text for file in self.exports}, superseded)
-        return Saved(
-            output.path, *(output.path / file for file in (plan, certificate, script)), exports, variables
+        companions = {file.variable: output.path / file.name for file in self.setup.companions}
+        variables |= {variable: str(path) for variable, path in companions.items()} | self.setup.environment
+        files |= {file.name: file.text for file in self.exports}
+        files |= {file.name: file.text for file in self.setup.companions}
+        output.write(
+            files, f"{target.name}/{name}-*" if target.directory else "nccl-*" if target == NCCL else None
         )
+        own = (output.path / plan, output.path / certificate, output.path / script)
+        return Saved(output.path, *own, exports, variables, tuple(companions.values()))
 
     def to_json(self, saved: Saved) -> dict[str, Any]:
         def paths(files: tuple[Export, ...]) -> list[str]:
@@ -175,6 +201,7 @@ class Solution:
             "certificate": str(saved.certificate),
             "script": str(saved.script),
             "exports": paths(self.exports),
+            "companions": [str(path) for path in saved.companions],
             "environment": saved.environment,
             "notes": list(self.notes),
         }

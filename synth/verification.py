@@ -6,6 +6,9 @@ from typing import Any
 
 from synth.check.certificate import check_certificate
 from synth.check.loader_rules import check_program
+from synth.check.mscclpp_plan import MscclppPlan
+from synth.check.mscclpp_reader import is_mscclpp_plan, read_plan
+from synth.check.mscclpp_rules import check_mscclpp, reasons_to_refuse
 from synth.check.plan import check_plan
 from synth.check.selection import Call, cautions, reasons_to_skip
 from synth.emit.msccl_reader import read_xml
@@ -18,16 +21,17 @@ from synth.model.plan import Plan
 from synth.model.plan_document import MAX_FILE_BYTES, from_document
 from synth.model.program import Program
 from synth.model.routes import Routes, runtime_routes
-from synth.model.targets import Target
+from synth.model.targets import MSCCLPP, Target
 
 
 @dataclass(frozen=True, eq=False)
 class Checked:
     """`content` is None if the file was too damaged to read. `target` is the runtime it was judged for."""
 
-    content: Plan | Certificate | Program | None
+    content: Plan | Certificate | Program | MscclppPlan | None
     target: Target | None
     faults: Faults
+    notes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -65,15 +69,25 @@ def check_file(path: Path, target: Target | None) -> Checked:
 def check_content(content: bytes, target: Target | None, routes: Routes | None = None) -> Checked:
     """`routes` spares finding the runtime's routes again."""
     faults = Faults()
+    target = target if target and target.exports else None
     opening = content[:4096].lstrip(b"\xef\xbb\xbf\xff\xfe\x00 \t\r\n")[:1]
     if opening == b"<":
+        if target and target.one_sided:
+            raise InputError(f"{target.name} loads JSON plans, not XML: leave out --target")
         program, target = read_xml(content, target, faults)
         check_program(program, target, faults)
         return Checked(program, target, faults)
     if opening != b"{":
-        raise InputError("this is not a plan, a certificate or MSCCL XML" if opening else "the file is empty")
+        raise InputError(
+            "this is not a plan, a certificate, MSCCL XML or an MSCCL++ plan"
+            if opening
+            else "the file is empty"
+        )
+    document = parse_json(content)
+    if is_mscclpp_plan(document):
+        return _check_mscclpp(document, target or MSCCLPP)
     try:
-        loaded = from_document(parse_json(content))
+        loaded = from_document(document)
     except FaultyFileError as error:
         faults.add("damaged", str(error))
         return Checked(None, None, faults)
@@ -86,6 +100,14 @@ def check_content(content: bytes, target: Target | None, routes: Routes | None =
     return Checked(loaded, None, faults)
 
 
+def _check_mscclpp(document: dict[str, Any], target: Target) -> Checked:
+    if not target.one_sided:
+        raise InputError(f"this is an MSCCL++ plan, which {target.name} cannot load: leave out --target")
+    faults = Faults()
+    plan = read_plan(document, target, faults)
+    return Checked(plan, target, faults, tuple(check_mscclpp(plan, faults)))
+
+
 def require_sound(text: str, target: Target | None, routes: Routes) -> None:
     """Check the very bytes that are about to be written."""
     if faults := check_content(text.encode(), target, routes).faults:
@@ -96,15 +118,18 @@ def require_sound(text: str, target: Target | None, routes: Routes) -> None:
 
 def verdict(checked: Checked, call: Call) -> Verdict:
     content, target, errors = checked.content, checked.target, tuple(checked.faults.messages())
-    if isinstance(content, Program) and target:
+    if isinstance(content, Program | MscclppPlan) and target:
         subject = f"{content.collective} on {content.ranks} ranks, for {target.name}"
-        reasons = reasons_to_skip(content, target, call)
+        if isinstance(content, Program):
+            reasons, notes = reasons_to_skip(content, target, call), tuple(cautions(content, target))
+        else:
+            reasons, notes = reasons_to_refuse(content, call), checked.notes
         reasons += [error for error in errors if error.startswith(("rejected", "broken limit"))][:1]
         asked = call != Call(element_bytes=call.element_bytes)
         return Verdict(
             subject,
             errors,
-            tuple(cautions(content, target)),
+            notes,
             not reasons if asked else None,
             tuple(reasons) * asked,
         )

@@ -23,19 +23,21 @@ class History:
 
     def __init__(self, threads: int) -> None:
         self.thread: list[int] = []
-        self._causes: dict[int, Sequence[int]] = {}
-        self._seen: list[dict[int, int]] = [
-            {} for _ in range(threads)
-        ]  # the latest cause in each other thread
+        self.causes: dict[int, Sequence[int]] = {}
+        self._seen: list[dict[int, int]] = [{} for _ in range(threads)]  # the latest cause in each other
         self._writer: dict[int, int] = {}
         self._readers: dict[int, dict[int, int]] = defaultdict(dict)
         self._doubts: dict[tuple[int, int], int] = {}
+
+    def add_thread(self) -> int:
+        self._seen.append({})
+        return len(self._seen) - 1
 
     def event(self, thread: int, causes: Sequence[int]) -> int:
         event = len(self.thread)
         self.thread.append(thread)
         if causes:
-            self._causes[event], seen = causes, self._seen[thread]
+            self.causes[event], seen = causes, self._seen[thread]
             for cause in causes:
                 seen[self.thread[cause]] = max(cause, seen.get(self.thread[cause], -1))
         return event
@@ -75,7 +77,7 @@ class History:
         for event, thread in enumerate(self.thread):
             clock = clocks[event]
             clock[:] = clocks[latest[thread]]
-            for cause in self._causes.get(event, ()):
+            for cause in self.causes.get(event, ()):
                 np.maximum(clock, clocks[cause], out=clock)
             if thread in column:
                 clock[column[thread]] = event

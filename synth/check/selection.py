@@ -17,12 +17,18 @@ class Call:
     element_bytes: int = 4
 
 
-def reasons_to_skip(program: Program, target: Target, call: Call) -> list[str]:
+def mismatches(call: Call, ranks: int, in_place: bool, out_of_place: bool) -> list[str]:
+    """How the call differs from a file for so many ranks and these layouts."""
     reasons = []
-    if call.ranks not in (None, program.ranks):
-        reasons.append(f"the file is for {program.ranks} ranks, not {call.ranks}")
-    if call.in_place is not None and not (program.in_place if call.in_place else program.out_of_place):
+    if call.ranks not in (None, ranks):
+        reasons.append(f"the file is for {ranks} ranks, not {call.ranks}")
+    if call.in_place is not None and not (in_place if call.in_place else out_of_place):
         reasons.append(f"the file does not serve {'in-place' if call.in_place else 'out-of-place'} calls")
+    return reasons
+
+
+def reasons_to_skip(program: Program, target: Target, call: Call) -> list[str]:
+    reasons = mismatches(call, program.ranks, program.in_place, program.out_of_place)
     if call.size_bytes is None:
         return reasons
     size = format_size(call.size_bytes)
@@ -52,9 +58,8 @@ def cautions(program: Program, target: Target) -> list[str]:
             program.max_bytes * max(gpu.scratch_chunks for gpu in program.gpus.values()) // program.chunks
         )
         if scratch_bytes > 2**34:
-            notes.append(
-                f"{target.name} allocates {scratch_bytes / 2**30:,.0f} GiB of scratch at start-up, for maxBytes"
-            )
+            scratch = f"{scratch_bytes / 2**30:,.0f} GiB of scratch"
+            notes.append(f"{target.name} allocates {scratch} at start-up, for maxBytes")
         if program.collective == "allreduce":
             notes.append("it runs only with MSCCL in NCCL_ALGO")
         if program.protocol.name == "LL128" and program.collective != "alltoall":

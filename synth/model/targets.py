@@ -1,5 +1,6 @@
 """What each runtime accepts. The figures come from the loaders' sources; see docs/targets.md."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -30,6 +31,15 @@ class Target:
     fused: bool = True  # runs rcs, rrs, rrc and rrcs
     ll128: bool = True  # LL128 may be chosen; RCCL enables it on some GPUs only
     directory: bool = False  # scans a folder, and needs outofplace, minBytes and an inclusive maxBytes
+    one_sided: bool = False  # a sender writes into its peer's buffer, and no FIFO holds it back
+    max_buffer_bytes: int = 2**63  # that offsets can reach
+    max_min_bytes: int = 2**63  # the highest size at which a file's window can start
+    max_scratch_ratio: float = math.inf  # scratch over the whole buffer; it follows from the size
+
+    @property
+    def steps_per_transfer(self) -> int:
+        """What a transfer usually costs a block, with its share of the steps that only synchronise."""
+        return 7 if self.one_sided else 2 if self.fused else 3
 
     @property
     def exports(self) -> bool:
@@ -87,8 +97,27 @@ _RCCL = replace(
     fused=False,
     ll128=False,
 )
-PLAN = Target("plan", Routing.NEAR_NICS, protocols=(PROTOCOLS["Simple"],))
-TARGETS = {target.name: target for target in (_MSCCL, _AZURE, _RCCL, PLAN)}
+_SIMPLE = PROTOCOLS["Simple"]
+MSCCLPP = Target(
+    "mscclpp",
+    Routing.ONE_NIC,
+    tuple((name, name) for name in ("allgather", "reducescatter", "allreduce", "alltoall")),
+    # A depth of 0 means no FIFO. The payload is the pipeline's slice. The handshake on entry costs a step.
+    (replace(_SIMPLE, depth=0, payload_bytes=2**19, launch_s=_SIMPLE.launch_s + _SIMPLE.step_s),),
+    max_steps=64,
+    resident_blocks=80,  # a V100's multiprocessors
+    max_channels=32,
+    max_count=8,  # in a pipeline each chunk is an operand, with a channel id of its own
+    max_offset=2**20 - 1,
+    alignment_bytes=16,
+    fused=False,
+    one_sided=True,
+    max_buffer_bytes=2**32,
+    max_min_bytes=2**31 - 1,
+)
+PLAN = Target("plan", Routing.NEAR_NICS, protocols=(_SIMPLE,))
+NCCL = replace(PLAN, name="nccl")  # the plan, and beside it files that steer NCCL's own algorithms
+TARGETS = {target.name: target for target in (_MSCCL, _AZURE, _RCCL, MSCCLPP, NCCL, PLAN)}
 
 
 def target_named(name: str) -> Target:

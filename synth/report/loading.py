@@ -12,7 +12,7 @@ from synth.model.topology import LinkKind, Topology
 def environment(
     target: Target, topology: Topology, files: Sequence[Path], protocols: set[str]
 ) -> dict[str, str]:
-    if not files:
+    if not files or target.one_sided:
         return {}
     if target.directory:
         variables = {"MSCCL_ALGO_DIR": str(files[0].parent)}
@@ -30,6 +30,15 @@ def environment(
         # With PXN a sender borrows the NIC on the receiver's rail, which the schedule gave other work.
         variables["NCCL_PXN_DISABLE"] = "1"
     return variables
+
+
+def mscclpp_lines(file: Path, in_place: bool, ranks: int, size_bytes: int) -> list[str]:
+    """No variable loads a plan: a program names it."""
+    driver = f"python3 python/test/executor_test.py -path {shlex.quote(str(file))} --size {size_bytes}"
+    return [
+        "Pass ExecutionPlan(path, rank) to Executor.execute. To check and time one in MSCCL++'s source tree:",
+        f"mpirun -np {ranks} {driver}{' --in_place' * in_place}",
+    ]
 
 
 def shell_lines(variables: Mapping[str, str]) -> list[str]:

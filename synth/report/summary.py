@@ -5,7 +5,7 @@ from pathlib import Path
 
 from synth.check.simulate import Prediction
 from synth.model.units import format_size
-from synth.report.loading import shell_lines
+from synth.report.loading import mscclpp_lines, shell_lines
 from synth.results import Bound, Saved, SizeRange, Solution
 
 _SCOPES = {"any": "any algorithm", "trees": "reduce and broadcast trees"}
@@ -43,17 +43,26 @@ def solution_summary(solution: Solution, saved: Saved) -> str:
         f"  {path.relative_to(saved.folder)}"
         for path in (*saved.exports, saved.plan, saved.certificate, saved.script)
     ]
-    if saved.environment:
-        lines += [
-            "",
-            f"To load them in {request.target.name}:",
-            *(f"  {line}" for line in shell_lines(saved.environment)),
-        ]
+    lines += _loading_rows(solution, saved)
     lines += ["", f"To run the plan on PyTorch: synth run {shlex.quote(_near(saved.plan))}"]
     notes = list(solution.notes)
     if solution.time_limit_reached:
         notes.append("The time limit cut the search short. The bound is proven, but may not be the tightest.")
     return "\n".join([*lines, *(f"Note: {note}" for note in notes)])
+
+
+def _loading_rows(solution: Solution, saved: Saved) -> list[str]:
+    request, last, rows = solution.request, solution.ranges[-1], []
+    if companions := solution.setup.companions:
+        rows += ["", "Also written, for NCCL's own algorithms. The predicted time says nothing about these:"]
+        rows += [f"  {file.name}: {file.description}" for file in companions]
+    steps = shell_lines(saved.environment)
+    if request.target.one_sided:
+        file = saved.folder / last.exports[0].name
+        steps += mscclpp_lines(file, request.in_place[0], request.demand.ranks, last.prediction.size_bytes)
+    if steps:
+        rows += ["", f"To load them in {request.target.name}:", *(f"  {step}" for step in steps)]
+    return rows
 
 
 def prediction_rows(prediction: Prediction, bus_factor: float) -> list[str]:
@@ -69,7 +78,8 @@ def prediction_rows(prediction: Prediction, bus_factor: float) -> list[str]:
 def _title(bound: Bound, sizes: str) -> str:
     demand = bound.certificate.demand
     root = f" with root {demand.root}" if demand.root is not None else ""
-    return f"{demand.collective.name}{root} of {sizes} on {bound.certificate.topology.name} ({demand.ranks} GPUs)"
+    machine = f"{bound.certificate.topology.name} ({demand.ranks} GPUs)"
+    return f"{demand.collective.name}{root} of {sizes} on {machine}"
 
 
 def _bound_rows(bound: Bound) -> list[str]:

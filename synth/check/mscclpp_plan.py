@@ -1,0 +1,100 @@
+"""An MSCCL++ execution plan, with every index followed through its tables."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+MOVES = frozenset({"copy", "put", "pws", "pwsf", "get"})  # each source goes to its own destination
+SUMS = frozenset({"re", "res", "rre", "rres"})  # the sum of the sources goes to every destination
+GIVES = frozenset({"signal", "rlxsignal", "sem_release", "pws", "pwsf"})
+TAKES = frozenset({"wait", "rlxwait", "sem_acquire"})
+
+
+class Operand(NamedTuple):
+    rank: int
+    buffer: str
+    first: int
+    chunks: int
+
+
+class Counter(NamedTuple):
+    """One direction of a memory or port channel, or a semaphore, whose `src` is its `dst`."""
+
+    kind: str
+    src: int
+    dst: int
+    number: int
+
+    def __str__(self) -> str:
+        if self.kind == "semaphore":
+            return f"semaphore {self.number} of rank {self.src}"
+        return f"{self.kind} channel {self.number} from rank {self.src} to rank {self.dst}"
+
+
+class Operation(NamedTuple):
+    """Thread k of the block serves `counters[k]`. For a port transfer, that names its queue."""
+
+    name: str
+    position: int  # in the block, counting pipelines and their bodies
+    sources: tuple[Operand, ...] = ()
+    destinations: tuple[Operand, ...] = ()
+    counters: tuple[Counter, ...] = ()
+    part: tuple[int, int] = (0, 1)  # which of how many slices of the operands
+    barrier: tuple[int, int] = (0, 1)  # its id, and how many blocks meet
+
+
+class Stretch(NamedTuple):
+    """Operations that run once, or with `unit_bytes` the body of a pipeline over `chunks` chunks."""
+
+    operations: tuple[Operation, ...]
+    unit_bytes: int = 0
+    chunks: int = 0
+
+    def passes(self, chunk_bytes: int) -> int:
+        return -(-self.chunks * chunk_bytes // self.unit_bytes) if self.unit_bytes else 1
+
+
+class Rank(NamedTuple):
+    input_chunks: int
+    output_chunks: int
+    scratch_chunks: int
+    semaphores: tuple[int, ...]  # initial values
+    blocks: tuple[tuple[Stretch, ...], ...]
+    memory_peers: frozenset[int]  # whose memory it maps
+
+    def size(self, buffer: str) -> int:
+        return {"i": self.input_chunks, "o": self.output_chunks, "s": self.scratch_chunks}[buffer]
+
+
+@dataclass(frozen=True, eq=False)
+class MscclppPlan:
+    collective: str
+    in_place: bool
+    alignment_bytes: int
+    min_bytes: int
+    max_bytes: int  # inclusive
+    reuses_resources: bool
+    gpus: tuple[Rank, ...]
+
+    @property
+    def ranks(self) -> int:
+        return len(self.gpus)
+
+    @property
+    def chunks(self) -> int:
+        """Of the whole buffer."""
+        return max(self.gpus[0].input_chunks, self.gpus[0].output_chunks)
+
+    def stretches(self) -> Iterator[tuple[int, int, Stretch]]:
+        """Each with its rank and block."""
+        for rank, gpu in enumerate(self.gpus):
+            for number, block in enumerate(gpu.blocks):
+                for stretch in block:
+                    yield rank, number, stretch
+
+    def operations(self) -> Iterator[Operation]:
+        return (operation for _, _, stretch in self.stretches() for operation in stretch.operations)
+
+
+def place_of(rank: int, block: int, operation: Operation) -> str:
+    return f"operation {operation.position} ({operation.name}) in block {block} of rank {rank}"

@@ -1,0 +1,93 @@
+"""An MSCCL++ plan as the program that the simulator takes.
+
+There a block has one peer, so each block of the plan becomes one block for each peer and one for local
+work. Their steps wait for each other as the plan's barriers and signals order them. A signal that
+follows no data costs nothing.
+"""
+
+from collections import defaultdict
+from dataclasses import replace
+
+from synth.check.mscclpp_execute import Execution, Work
+from synth.check.mscclpp_plan import MscclppPlan
+from synth.check.mscclpp_slices import even_chunk_bytes
+from synth.model.collective import NOBODY
+from synth.model.program import Block, Gpu, Program, Step
+from synth.model.targets import MSCCLPP
+
+Progress = dict[tuple[int, int], int]  # the last step in each (rank, block)
+Lane = tuple[int, int, int, int, bool]  # a sender, a receiver, the plan's rank and block, and whether by port
+
+
+def to_program(plan: MscclppPlan) -> Program:
+    """A chunk of the program is the finest slice of the plan's. The shortest pipeline sets the passes."""
+    chunk_bytes = even_chunk_bytes(plan)
+    slices = chunk_bytes // plan.alignment_bytes
+    whole = replace(
+        plan,
+        gpus=tuple(
+            gpu._replace(blocks=tuple(tuple(s._replace(unit_bytes=0) for s in block) for block in gpu.blocks))
+            for gpu in plan.gpus
+        ),
+    )
+    gpus = _Builder(Execution(whole, chunk_bytes)).gpus()
+    units = [stretch.unit_bytes // stretch.chunks for _, _, stretch in plan.stretches() if stretch.chunks]
+    protocol = replace(MSCCLPP.protocols[0], payload_bytes=max(1, min(units, default=2**62) // slices))
+    layouts, window = (plan.in_place, not plan.in_place), (plan.min_bytes, plan.max_bytes)
+    return Program(
+        "", plan.collective, plan.ranks, plan.chunks * slices, 1, protocol, *layouts, *window, gpus
+    )
+
+
+class _Builder:
+    def __init__(self, run: Execution) -> None:
+        self.run = run
+        self.lanes: dict[Lane, int] = {}
+        self.ids: list[dict[tuple[int, int, int], int]] = [
+            {} for _ in run.plan.gpus
+        ]  # by send, recv, channel
+        self.steps: dict[tuple[int, int], list[Step]] = defaultdict(list)
+
+    def gpus(self) -> dict[int, Gpu]:
+        history, done = self.run.history, list[Progress]()
+        latest: dict[int, Progress] = {}
+        for event, thread in enumerate(history.thread):
+            after = _merged(latest.get(thread, {}), *(done[cause] for cause in history.causes.get(event, ())))
+            for work in self.run.work.get(event, ()):
+                after = self._add(work, after) if work.size_bytes else after
+            done.append(after)
+            latest[thread] = after
+        return {
+            rank: Gpu(0, 0, 0, tuple(Block(*ends, tuple(self.steps[rank, k])) for ends, k in ids.items()))
+            for rank, ids in enumerate(self.ids)
+        }
+
+    def _add(self, work: Work, after: Progress) -> Progress:
+        """Remote reads come first, then remote writes. Arithmetic on the way takes no time of its own."""
+        rank, chunks = work.rank, work.size_bytes // self.run.plan.alignment_bytes
+        reads = [(each.rank, rank) for each in work.sources if each.rank != rank]
+        writes = [(rank, each.rank) for each in work.destinations if each.rank != rank]
+        if not reads and not writes:
+            return self._step(rank, (NOBODY, NOBODY, work.block), "cpy", chunks, after)
+        for pairs in filter(None, (reads, writes)):
+            after = _merged(*(self._transfer(work, *pair, chunks, after) for pair in pairs))
+        return after
+
+    def _transfer(self, work: Work, src: int, dst: int, chunks: int, after: Progress) -> Progress:
+        lane = (src, dst, work.rank, work.block, bool(work.operation.counters))
+        channel = self.lanes.setdefault(lane, len(self.lanes))
+        sent = self._step(src, (dst, NOBODY, channel), "s", chunks, after)
+        return sent | self._step(dst, (NOBODY, src, channel), "r", chunks, after if dst == work.rank else {})
+
+    def _step(self, rank: int, ends: tuple[int, int, int], op: str, chunks: int, after: Progress) -> Progress:
+        block = self.ids[rank].setdefault(ends, len(self.ids[rank]))
+        waits = [(other, step) for (owner, other), step in after.items() if owner == rank and other != block]
+        *earlier, last = waits or [(NOBODY, NOBODY)]
+        steps = self.steps[rank, block]
+        steps += [Step("nop", "i", NOBODY, "o", NOBODY, 0, *wait) for wait in earlier]
+        steps.append(Step(op, "i", 0, "o", 0, chunks, *last, signals=True))
+        return {(rank, block): len(steps) - 1}
+
+
+def _merged(*parts: Progress) -> Progress:
+    return dict(sorted(entry for part in parts for entry in part.items()))
