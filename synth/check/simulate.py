@@ -20,6 +20,8 @@ _MOST_PASSES = 96
 _RATE_UPDATES = 1500  # rates are shared out afresh no more often than this, over the link time
 _WAITING = -1.0
 
+Message = tuple[int, float, float, float]  # connection, start, end, and bytes on the wire
+
 
 @dataclass(frozen=True)
 class Prediction:
@@ -67,7 +69,8 @@ class Simulator:
             + self.connections.link_s_per_chunk_byte * size_bytes / self.chunks / protocol.efficiency
         )
 
-    def predict(self, size_bytes: int, protocol: Protocol) -> Prediction:
+    def predict(self, size_bytes: int, protocol: Protocol, sent: list[Message] | None = None) -> Prediction:
+        """`sent` is filled with the messages of the longest run, timed from the end of the launch."""
         protocol = protocol.as_measured() if self._measured else protocol
         chunk_bytes, payload = size_bytes / self.chunks, protocol.payload_bytes
         link_s = self.connections.link_s_per_chunk_byte
@@ -82,7 +85,11 @@ class Simulator:
 
         def run(slices: list[float]) -> float:
             tick_s = link_s * sum(slices) / protocol.efficiency / _RATE_UPDATES
-            return _Run(self, protocol, slices, per_message).finish_s(tick_s)
+            simulation = _Run(self, protocol, slices, per_message)
+            if sent is not None:
+                sent.clear()
+                simulation.sent = sent
+            return simulation.finish_s(tick_s)
 
         if passes <= most:
             time_s = run([payload] * (passes - 1) + [chunk_bytes - payload * (passes - 1)])
@@ -111,6 +118,7 @@ class _Run:
         self.waiters: list[list[tuple[tuple[int, int], int]]] = [[] for _ in range(blocks)]
         self.events = [(0.0, block) for block in range(blocks)]
         self.now = self.horizon = 0.0
+        self.sent: list[Message] | None = None
         self.rate, self.finish, self.pending = np.zeros(count), np.full(count, math.inf), np.zeros(count)
         self.offered = np.zeros(count)  # bytes of the connections that have a rate, since the last update
         self.late: list[tuple[int, float]] = []  # connections that began without one, and when
@@ -213,6 +221,8 @@ class _Run:
         else:
             self.offered[connection] += size
             yield start + size / rate
+        if self.sent is not None:
+            self.sent.append((connection, start, self.now, size))
         delay_s = self.protocol.step_s - NVLINK_LATENCY_S + self.links.latency_s[connection]
         self.fifo[connection].append((start + delay_s, self.now + delay_s))
         if self.wants_message[connection]:
