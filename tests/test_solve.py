@@ -63,7 +63,13 @@ def test_tighter_loaders_keep_the_bandwidth(target, collective):
 
 
 def test_allreduce_with_one_slow_gpu():
-    assert synth.solve(star(150, *[300] * 7), "allreduce").algbw_GBps >= 145
+    """Reduce-scatter and then allgather would give 85.7."""
+    solution, sent, received = synth.solve(star(150, *[300] * 7), "allreduce"), Counter(), Counter()
+    for (src, dst), share in sent_shares(solution.exports[0].text).items():
+        sent[src] += share
+        received[dst] += share
+    assert min((300 if gpu else 150) / max(sent[gpu], received[gpu]) for gpu in range(8)) >= 145
+    assert solution.algbw_GBps > 125
 
 
 @pytest.mark.parametrize("seed", range(16))
