@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from synth.model.errors import FaultyFileError, InputError, NoScheduleError, SynthError
     from synth.model.plan_document import load_plan
     from synth.model.topology import Topology
+    from synth.report.writing import save_report
     from synth.topologies import from_networkx, load_topology, save_topology, to_networkx
 
 __all__ = [
@@ -26,13 +27,22 @@ __all__ = [
     "from_networkx",
     "load_plan",
     "load_topology",
+    "save_report",
     "save_topology",
     "solve",
     "to_networkx",
     "verify",
 ]
 
-_HOMES = ("model.errors", "model.topology", "model.plan_document", "topologies", "api", "comparison.compare")
+_HOMES = (
+    "model.errors",
+    "model.topology",
+    "model.plan_document",
+    "topologies",
+    "api",
+    "comparison.compare",
+    "report.writing",
+)
 
 
 def __getattr__(name: str) -> Any:

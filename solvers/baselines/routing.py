@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from synth.model.arrays import Bools, Ints
+from synth.model.arrays import Bools, Floats, Ints
 from synth.model.collective import NOBODY
 from synth.solvers.baselines.cluster import NotApplicableError
 from synth.solvers.baselines.logical import Chunk, LogicalTopology, rotation
@@ -17,6 +17,7 @@ from synth.solvers.graphs import Digraph, orbits
 _MOST_CELLS = 40_000_000  # chunks times links
 _MOST_CHOICES = 1_000_000
 _TIE_WEIGHT = 0.01
+_DETOUR_WEIGHT = 0.5  # on the mean delay, in a start
 _GAP = 0.005
 
 Tree = list[tuple[int, int]]  # a chunk's links, each after the one that feeds it
@@ -36,13 +37,14 @@ def route(logical: LogicalTopology, chunks: list[Chunk], solver: str, seconds: f
     They count only the links' totals, over links that can form no cycle.
     """
     choices = _Choices(logical, chunks)
-    # Of two starts that finish together, the first is kept. Only the larger set of links has few pairs.
-    subsets = choices.acyclic()[:: -1 if logical.sketch.tie_break is TieBreak.FEW_PAIRS else 1]
-    tries = (_Model(choices, used, None).solve(solver, seconds / 4, None)[0] for used in subsets)
+    models = [_Model(choices, choices.outward(), spare_detours=True), _Model(choices, choices.onward())]
+    if logical.sketch.tie_break is TieBreak.FEW_PAIRS:
+        models.reverse()  # of two starts that finish together the first is kept, and rings have few pairs
+    tries = (model.solve(solver, seconds / 4, None)[0] for model in models)
     first = min((sent for sent in tries if sent is not None), key=choices.finish, default=None)
     known = choices.finish(first) if first is not None else float(logical.cost.max()) * len(choices.chunk)
     everything = np.ones(len(choices.chunk), dtype=bool)
-    sent, closed = _Model(choices, everything, known * 1.001).solve(solver, seconds / 2, first)
+    sent, closed = _Model(choices, everything, horizon=known * 1.001).solve(solver, seconds / 2, first)
     if first is not None and (sent is None or choices.finish(sent) > known * 1.001):
         sent = first
     return Routed({} if sent is None else dict(zip(chunks, choices.trees(sent), strict=True)), closed)
@@ -56,6 +58,7 @@ class _Choices:
         _require_small(len(chunks) * len(logical.pairs), _MOST_CELLS)
         self.owner, self.peer, _ = np.array(chunks).T
         self._hops = np.zeros((logical.ranks, logical.ranks))  # from each owner, over the links open to it
+        self._soonest = np.zeros_like(self._hops)  # likewise, by cost
         allowed = np.zeros((len(chunks), len(logical.pairs)), dtype=bool)
         for owner in np.unique(self.owner).tolist():
             allowed[self.owner == owner] = self._allowed(owner, self.peer[self.owner == owner])
@@ -77,6 +80,7 @@ class _Choices:
         graph = Digraph(logical.ranks, src[open_], dst[open_])
         hops = graph.distances(list(range(logical.ranks)), np.ones(open_.sum()))
         self._hops[owner] = hops[owner]
+        self._soonest[owner] = graph.distances([owner], logical.cost[open_])[0].round(6)
         if np.isinf(hops[owner]).any():
             lost = int(hops[owner].argmax())
             raise NotApplicableError(f"the sketch's links leave no way from rank {owner} to rank {lost}")
@@ -95,8 +99,18 @@ class _Choices:
         tied = (keys[image] == wanted) & (self.src // size == self.dst // size)
         return np.where(tied, image, np.arange(len(keys))), (chunk[:, None] * ranks + turn).ravel()
 
-    def acyclic(self) -> list[Bools]:
-        """The links that lead away from the owner. Then also, among ranks equally far, those in rank order."""
+    @property
+    def detour(self) -> Floats:
+        """How much later than it could a chunk arrives, for taking the link."""
+        owner = self.owner[self.chunk]
+        return self._soonest[owner, self.src] + self.cost - self._soonest[owner, self.dst]
+
+    def outward(self) -> Bools:
+        """The links to a rank that the chunk can reach only later."""
+        return self.detour < self.cost - 1e-5
+
+    def onward(self) -> Bools:
+        """The links to a rank more hops away or, among ranks equally far, later in rank order."""
         owner, (machines, gpus) = (
             self.owner[self.chunk],
             (self.logical.sketch.machines, self.logical.sketch.gpus),
@@ -108,11 +122,7 @@ class _Choices:
                 rank - owner
             ) % gpus
 
-        away, onward = (
-            self._hops[owner, self.src] < self._hops[owner, self.dst],
-            place(self.src) < place(self.dst),
-        )
-        return [away] if (away == onward).all() else [away, onward]
+        return place(self.src) < place(self.dst)
 
     def trees(self, sent: Bools) -> list[Tree]:
         """Branches that reach no destination are dropped."""
@@ -162,7 +172,9 @@ def _require_small(count: int, most: int) -> None:
 class _Model:
     """The MILP over the `used` choices. With no `horizon`, an upper bound on the finish, it has no times."""
 
-    def __init__(self, choices: _Choices, used: Bools, horizon: float | None) -> None:
+    def __init__(
+        self, choices: _Choices, used: Bools, horizon: float | None = None, spare_detours: bool = False
+    ) -> None:
         self.choices, self.logical, self.milp = choices, choices.logical, Milp()
         self.used = np.flatnonzero(used)
         distinct, self.sent = np.unique(choices.sent_orbit[self.used], return_inverse=True)
@@ -181,6 +193,9 @@ class _Model:
         self._deliver()
         self._enter_directly()
         self.objective = [(self.finish, 1.0), *self._tie_break(self._limit_totals())]
+        if spare_detours:
+            weights = choices.detour[self.used] * _DETOUR_WEIGHT / len(choices.chunks) / self.logical.ranks
+            self.objective += zip(self.sent.tolist(), weights.tolist(), strict=True)
         if horizon is not None:
             self._order_in_time(horizon)
 

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from synth.commands.machine import machine_options
-from synth.commands.shared import collective_options, json_option
+from synth.commands.shared import collective_options, json_option, report_options, report_writer
 from synth.model.errors import InputError
 from synth.model.topology import Topology
 
@@ -43,6 +43,7 @@ from synth.model.topology import Topology
     help="For every entry's files. [default: a new folder under ./synth-out/]",
 )
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
+@report_options
 @json_option
 @machine_options
 def compare(topology: Topology, out: Path | None, as_json: bool, as_csv: bool, **options: Any) -> None:
@@ -57,8 +58,10 @@ def compare(topology: Topology, out: Path | None, as_json: bool, as_csv: bool, *
 
     if as_json and as_csv:
         raise InputError("give --json or --csv, not both")
+    write_report = report_writer(options.pop("report"), options.pop("trace"))
     comparison = run_comparison(topology, **options)
     folder = comparison.save(out)
+    write_report(comparison)
     if as_json or as_csv:
         click.echo(
             json.dumps(comparison.to_json(folder)) if as_json else comparison_csv(comparison).rstrip("\n")

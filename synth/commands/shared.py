@@ -1,5 +1,9 @@
 """Options that several commands take."""
 
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
 import click
 
 from synth.commands.machine import Command
@@ -33,3 +37,19 @@ def collective_options(command: Command) -> Command:
     for option in reversed(options):
         command = option(command)
     return command
+
+
+def report_options(command: Command) -> Command:
+    path: dict[str, Any] = {"type": click.Path(path_type=Path), "metavar": "FILE"}
+    trace = click.option("--trace", help="Also write a trace of the simulated call, for Perfetto.", **path)
+    return click.option("--report", help="Also write a report, as one HTML file.", **path)(trace(command))
+
+
+def report_writer(report: Path | None, trace: Path | None) -> Callable[[Any], None]:
+    """Checks the names before the work starts. The report's code is loaded only when it is asked for."""
+    if not (report or trace):
+        return lambda result: None
+    from synth.report.writing import check_destinations, save_report
+
+    check_destinations(report, trace)
+    return lambda result: save_report(result, report, trace=trace)

@@ -8,7 +8,7 @@ import click
 
 from synth import api
 from synth.commands.machine import machine_options
-from synth.commands.shared import collective_options, json_option
+from synth.commands.shared import collective_options, json_option, report_options, report_writer
 from synth.model.topology import Topology
 from synth.report.summary import solution_summary
 
@@ -27,10 +27,13 @@ from synth.report.summary import solution_summary
 @click.option("--max-channels", type=int, metavar="N", help="Use fewer channels than the target allows.")
 @click.option("--max-blocks", type=int, metavar="N", help="Use fewer thread blocks per GPU.")
 @click.option("--max-steps", type=int, metavar="N", help="Use fewer steps per thread block.")
+@report_options
 @json_option
 @machine_options
 def solve(topology: Topology, out: Path | None, as_json: bool, **options: Any) -> None:
     """Synthesize a schedule, verify it and write its files."""
+    write_report = report_writer(options.pop("report"), options.pop("trace"))
     solution = api.solve(topology, **options)
     saved = solution.save(out)
+    write_report(solution)
     click.echo(json.dumps(solution.to_json(saved)) if as_json else solution_summary(solution, saved))

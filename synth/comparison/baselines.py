@@ -10,7 +10,7 @@ from typing import Any
 from synth.comparison.entries import Entry, Score, Status, form_of
 from synth.comparison.fitting import Fit, best_fit
 from synth.comparison.supervised import supervised
-from synth.exports import export
+from synth.exports import export, limits_for, within_reach
 from synth.model.collective import COLLECTIVES, Demand
 from synth.model.errors import SynthError
 from synth.model.plan import Plan, SizedSchedule
@@ -113,7 +113,8 @@ class _Trial:
 
     @cached_property
     def _workshop(self) -> Workshop:
-        return Workshop(self.bench.proof, self.bench.request.target, Deadline())
+        proof = self.bench.proof
+        return Workshop(proof, limits_for(self.bench.request, proof.certificate.topology), Deadline())
 
     @cached_property
     def _forms(self) -> list[Schedule]:
@@ -151,15 +152,13 @@ class _Trial:
         return Score(fit.choice.prediction, form, time.monotonic() - started, files, notes)
 
     def _verified_files(self, fit: Fit, size_bytes: int) -> dict[str, str]:
-        proof, request, window = (
-            self.bench.proof,
-            self.bench.request,
-            Window(fit.choice, size_bytes // 2, 2 * size_bytes),
-        )
+        proof, request = self.bench.proof, self.bench.request
+        window = Window(fit.choice, size_bytes // 2, 2 * size_bytes)
+        window = window if fit.misfit else within_reach([window], request)[0]
         sized = SizedSchedule(fit.choice.candidate.schedule, size_bytes, window.min_bytes, window.max_bytes)
         plan = plan_to_json(Plan(proof.certificate, (sized,)))
         require_sound(plan, None, proof.network.arcs)
-        exports = () if fit.misfit else export(window, request)
+        exports = () if fit.misfit else export(window, request, proof.certificate.topology)
         for file in exports:
             require_sound(file.text, request.target, proof.network.arcs)
         return {f"{self.demand.collective.name}.plan.json": plan} | {file.name: file.text for file in exports}

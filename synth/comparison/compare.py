@@ -73,8 +73,7 @@ def compare(
         *map(bench.entry, chosen),
         *(score_given(file, topology, steps) for file in given),
     )
-    bounds = {size: solution.bound.latency_time_us for size, solution in solutions.items()}
-    return Comparison(steps, entries, solutions[steps[-1]], bounds)
+    return Comparison(steps, entries, solutions[steps[-1]])
 
 
 def _sizes(low: int, high: int, factor: int) -> tuple[int, ...]:

@@ -8,6 +8,7 @@ from pathlib import Path
 from synth.comparison.baselines import BASELINES
 from synth.comparison.entries import OURS, Entry, Score, Status, form_of
 from synth.evaluation import evaluate_checked
+from synth.model.certificate import Certificate
 from synth.model.collective import Demand
 from synth.model.errors import InputError, SynthError
 from synth.model.plan import Plan
@@ -40,14 +41,14 @@ def _printable(name: str) -> str:
 def _read(path: Path, demand: Demand) -> Checked:
     checked = check_file(path, None)
     content = checked.content
+    if content is None:
+        return checked
+    if isinstance(content, Certificate):
+        raise InputError(f"{path} is a certificate and holds no schedule: give the plan or an exported file")
     if isinstance(content, Plan):
         found = content.demand.collective.name, content.demand.ranks, content.demand.root
-    elif isinstance(content, Program):
-        found = content.collective, content.ranks, demand.root
-    elif content is None:
-        return checked
     else:
-        raise InputError(f"{path} is a certificate and holds no schedule: give the plan or an exported file")
+        found = content.collective, content.ranks, demand.root
     if found != (wanted := (demand.collective.name, demand.ranks, demand.root)):
         raise InputError(f"{path} is {_describe(*found)}, and this comparison is {_describe(*wanted)}")
     return checked

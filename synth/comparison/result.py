@@ -22,7 +22,6 @@ class Comparison:
     sizes: tuple[int, ...]
     entries: tuple[Entry, ...]
     solution: Solution
-    latency_bounds_us: dict[int, float]
 
     @property
     def topology(self) -> Topology:

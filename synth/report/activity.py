@@ -1,0 +1,133 @@
+"""What the links do during a call, from the very simulation that gave the predicted time."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from synth.check.connections import Machine
+from synth.check.simulate import Message
+from synth.model.arrays import Floats, Sparse
+from synth.model.routes import Routes, runtime_routes
+from synth.model.schedule import Symmetry
+from synth.model.topology import LinkKind, Topology, VertexKind
+from synth.results import Solution
+
+NOUNS = {
+    VertexKind.GPU: "GPU",
+    VertexKind.SWITCH: "switch",
+    VertexKind.NIC: "NIC",
+    VertexKind.CPU: "CPU",
+    VertexKind.MEMORY: "memory",
+}
+
+
+@dataclass(frozen=True)
+class Orbit:
+    """Resources that do the same at every moment. `busy` is their share of the predicted time."""
+
+    resources: list[int]
+    kind: LinkKind | None  # None for a shared capacity
+    role: str
+    bytes_per_s: float
+    busy: float
+    sets_bound: bool
+
+
+class Activity:
+    """Of the schedule for the largest sizes. Under a symmetry, one GPU of each orbit is simulated."""
+
+    def __init__(self, solution: Solution) -> None:
+        self.certificate, self.choice = solution.plan.certificate, solution.ranges[-1].choice
+        self.topology, self.prediction = self.certificate.topology, self.choice.prediction
+        self.schedule, simulator = self.choice.candidate.schedule, self.choice.candidate.simulator
+        sent: list[Message] = []
+        simulator.predict(self.prediction.size_bytes, self.choice.protocol, sent)
+        connection, start_s, end_s, self.wire_bytes = np.array(sent).T
+        self.connection = connection.astype(np.int64)
+        self.start_s, self.end_s = start_s + self.launch_s, end_s + self.launch_s
+
+        links = simulator.connections
+        listed = np.unique(links.first_block, return_inverse=True)[1]
+        whole = listed.max() + 1 == self.topology.gpus
+        self.symmetry = Symmetry(self.topology.gpus) if whole else self.schedule.symmetry
+        self.src = np.array(self.symmetry.representatives)[listed[links.sender]]
+        blocks = [links.blocks[block] for block in links.sender]
+        self.dst, self.channel, self._route = np.array([(b.send, b.channel, b.route) for b in blocks]).T
+
+    @property
+    def launch_s(self) -> float:
+        return self.choice.candidate.simulator.floor_s(0, self.choice.protocol)
+
+    @cached_property
+    def routes(self) -> Routes:
+        own = self.schedule.routes
+        return runtime_routes(self.topology, self.certificate.routing) if own is None else own
+
+    @cached_property
+    def _seconds(self) -> Sparse:
+        """Connections by resources: seconds for which a byte keeps the resource busy."""
+        loads, _ = Machine(self.topology, self.routes, self.symmetry).route_loads(
+            self.src, self.dst, self._route
+        )
+        return Sparse(
+            loads.start, loads.column, loads.value / self.topology.capacity[loads.column], loads.width
+        )
+
+    @cached_property
+    def _recorded_s(self) -> Floats:
+        return self._seconds.column_sums(np.bincount(self.connection, self.wire_bytes, len(self.src)))
+
+    @cached_property
+    def recorded_share(self) -> float:
+        """The part of the data that was simulated. A long call is simulated in part, and its steady state extended."""
+        return min(1.0, float(self._recorded_s.max()) / self._wire_s) if self._wire_s else 1.0
+
+    @property
+    def _wire_s(self) -> float:
+        return self.prediction.link_time_s / self.choice.protocol.efficiency
+
+    @property
+    def span_s(self) -> float:
+        return self.prediction.time_s if self.recorded_share > 0.999 else float(self.end_s.max())
+
+    @cached_property
+    def busy(self) -> Floats:
+        """Each resource's share of the predicted time."""
+        return self._recorded_s / self.recorded_share / self.prediction.time_s
+
+    @cached_property
+    def orbits(self) -> list[Orbit]:
+        """Busiest first. Random weights on the connections tell apart resources that carry different ones."""
+        probe = self._seconds.column_sums(np.random.default_rng(0).random(len(self.src)))
+        members = defaultdict(list)
+        for resource, rate in enumerate(self.topology.capacity.tolist()):
+            members[_role(self.topology, resource), rate, f"{probe[resource]:.9g}"].append(resource)
+        found = [
+            Orbit(same, *role, rate, float(self.busy[same[0]]), bool(self.certificate.weights[same].any()))
+            for (role, rate, _), same in members.items()
+        ]
+        return sorted(found, key=lambda orbit: -round(orbit.busy, 4))
+
+    def loads_over_time(self, orbits: list[Orbit], bins: int) -> Floats:
+        """Orbits by equal parts of `span_s`: the share of capacity in use. A message counts at its mean rate."""
+        edges, moved = np.linspace(0, self.span_s, bins + 1), np.zeros((len(self.src), bins))
+        order = np.argsort(self.connection, kind="stable")
+        for messages in np.split(order, np.flatnonzero(np.diff(self.connection[order])) + 1):
+            total = np.cumsum(self.wire_bytes[messages])
+            times = np.column_stack([self.start_s[messages], self.end_s[messages]]).ravel()
+            done = np.column_stack([total - self.wire_bytes[messages], total]).ravel()
+            moved[self.connection[messages[0]]] = np.diff(np.interp(edges, times, done))
+        users = self._seconds.transposed().take(
+            np.array([orbit.resources[0] for orbit in orbits], dtype=np.int64)
+        )
+        busy_s = np.array([users.row_sums(column) for column in moved.T]).T
+        return np.minimum(busy_s / (self.span_s / bins), 1.0)
+
+
+def _role(topology: Topology, resource: int) -> tuple[LinkKind | None, str]:
+    if resource >= len(topology.links):
+        return None, "shared capacity"
+    link = topology.links[resource]
+    return link.kind, " \u2192 ".join(NOUNS[topology.vertices[end].kind] for end in (link.src, link.dst))

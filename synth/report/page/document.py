@@ -1,0 +1,101 @@
+"""The report's sections, in order."""
+
+from importlib.resources import files
+from xml.etree.ElementTree import Element, tostring
+
+from synth.comparison.result import Comparison
+from synth.model.units import format_size
+from synth.report.activity import Activity
+from synth.report.page import results
+from synth.report.page.chunk_tree import chunk_trees
+from synth.report.page.links import link_timeline, link_use, sends_of_one_gpu
+from synth.report.page.machine import machine_views
+from synth.report.page.markup import Child, tag
+from synth.results import Solution
+
+OPENING = "<!DOCTYPE html>\n<!-- Written by synth -->\n"
+
+
+def html(result: Solution | Comparison, activity: Activity) -> str:
+    solution, comparison = (result, None) if isinstance(result, Solution) else (result.solution, result)
+    request, topology = solution.request, activity.topology
+    title = f"{request.demand.collective.name} on {topology.name}"
+    ends = (
+        (comparison.sizes[0], comparison.sizes[-1]) if comparison else (request.min_bytes, request.max_bytes)
+    )
+    facts = [
+        f"{topology.gpus:,} GPUs",
+        " to ".join(dict.fromkeys(map(format_size, ends))),
+        f"target {request.target.name}",
+    ]
+    facts += [f"root {request.demand.root}"] * (request.demand.root is not None)
+    header = tag("header", tag("p", "synth report"), tag("h1", title), tag("p", " \u00b7 ".join(facts)))
+    if comparison:
+        speed = _section(
+            "Against the alternatives", results.verdict(comparison), results.compared(comparison)
+        )
+    else:
+        speed = _section(
+            "Bandwidth against size",
+            "Small calls are bound by latency, and large ones by the links.",
+            results.solved(solution),
+        )
+    body = tag("main", header, results.cards(solution, comparison), speed, _details(solution, activity))
+    return (
+        OPENING
+        + tostring(tag("html", _head(title), tag("body", body), lang="en"), "unicode", method="html")
+        + "\n"
+    )
+
+
+def _head(title: str) -> Element:
+    style = tag("style")
+    style.text = files(__package__).joinpath("style.css").read_text("utf-8")
+    return tag(
+        "head",
+        tag("meta", charset="utf-8"),
+        tag(
+            "meta",
+            http_equiv="Content-Security-Policy",
+            content="default-src 'none'; style-src 'unsafe-inline'",
+        ),
+        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
+        tag("title", title),
+        style,
+    )
+
+
+def _section(title: str, lead: str, *content: Child) -> Element:
+    return tag("section", tag("h2", title), tag("p", lead, class_="lead"), *content)
+
+
+def _details(solution: Solution, activity: Activity) -> list[Element]:
+    ours = f"synth's schedule at {format_size(activity.prediction.size_bytes)}"
+    shown = f"How full each link is during {ours}. A full row is its whole capacity."
+    if activity.recorded_share < 0.999:
+        shown += f" The simulator ran {100 * activity.recorded_share:.2g}% of the data, shown here, and extended the steady state."
+    notes = [*solution.notes, *activity.topology.assumptions]
+    return [
+        _section(
+            "What sets the bound",
+            f"The limit comes from {solution.bound.bottleneck}.",
+            machine_views(activity),
+        ),
+        _section(
+            "Link use",
+            f"The part of the predicted time for which {ours} keeps each link busy.",
+            link_use(activity),
+        ),
+        _section("Timeline", shown, link_timeline(activity), sends_of_one_gpu(activity)),
+        _section(
+            "The way of one chunk",
+            "Circles are ranks, and data moves from left to right. A branch marked 7\u00d7 stands for seven of its shape.",
+            chunk_trees(activity),
+        ),
+        _section(
+            "How to read this",
+            "The bound is proven. Every other time and bandwidth is predicted by the simulator, and none is measured. "
+            "algbw is the whole buffer over the time, as in nccl-tests.",
+            tag("ul", (tag("li", note) for note in notes), class_="aside"),
+        ),
+    ]

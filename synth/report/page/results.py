@@ -1,0 +1,162 @@
+"""The top of the report: the figures that matter, and how they change with size."""
+
+from collections.abc import Iterator
+from xml.etree.ElementTree import Element
+
+from synth.comparison.entries import Entry, form_of
+from synth.comparison.result import Comparison
+from synth.model.units import format_size
+from synth.report.comparison_table import figure, ranked, remarks
+from synth.report.page.chart import Curve, bar_chart, curves_of, size_chart
+from synth.report.page.markup import OURS_COLOUR, duration, row, table, tag
+from synth.results import Solution
+
+_PARITY = 0.01
+
+
+def _card(title: str, value: str, unit: str, remark: str) -> Element:
+    return tag("div", tag("span", title), tag("strong", value, tag("small", unit)), tag("span", remark))
+
+
+def cards(solution: Solution, comparison: Comparison | None) -> Element:
+    last, bound = solution.ranges[-1], solution.bound
+    size, busbw = last.prediction.size_bytes, solution.algbw_GBps * solution.request.demand.bus_factor
+    scope = "for any algorithm" if bound.scope == "any" else "for reduce and broadcast trees"
+    parts = [
+        _card(
+            f"Predicted at {format_size(size)}",
+            figure(solution.algbw_GBps),
+            "GB/s",
+            f"{duration(last.prediction.time_s)}, busbw {figure(busbw)} GB/s",
+        ),
+        _card("Proven bound", figure(bound.algbw_GBps), "GB/s", scope),
+        _card(
+            "Share of the bound",
+            f"{100 * (1 - last.gap):.1f}",
+            "%",
+            f"its busiest link allows {figure(solution.link_algbw_GBps)} GB/s",
+        ),
+    ]
+    if comparison and (rival := comparison.rival(size)):
+        ratio = comparison.times_ours(rival, size)
+        parts.append(_card("Speed against the best other", f"{ratio:.2f}", "\u00d7", rival.title))
+    else:
+        parts.append(
+            _card(
+                "Synthesized and verified in",
+                f"{solution.seconds:.1f}",
+                "s",
+                form_of(last.chunks, last.channels, last.protocol),
+            )
+        )
+    return tag("div", parts, class_="cards")
+
+
+def verdict(comparison: Comparison) -> str:
+    """Wins, ties and losses against the best other entry at each size."""
+    rivals = {size: rival for size in comparison.sizes if (rival := comparison.rival(size))}
+    ratios = {size: comparison.times_ours(rival, size) for size, rival in rivals.items()}
+    wins = [size for size, ratio in ratios.items() if ratio > 1 + _PARITY]
+    losses = [size for size, ratio in ratios.items() if 1 / ratio > 1 + _PARITY]
+    ties = [size for size in ratios if size not in wins + losses]
+
+    def where(sizes: list[int]) -> str:
+        return (
+            ", ".join(map(format_size, sizes)) if len(sizes) <= 3 else f"{len(sizes)} of {len(ratios)} sizes"
+        )
+
+    parts = []
+    if wins:
+        best = max(ratios[size] for size in wins)
+        parts.append(f"faster at {where(wins)} ({'up to ' * (len(wins) > 1)}{best:.2f}\u00d7)")
+    if ties:
+        parts.append(f"within 1% at {where(ties)}")
+    if losses:
+        worst = max(1 / ratios[size] - 1 for size in losses)
+        parts.append(f"slower at {where(losses)} (by {'up to ' * (len(losses) > 1)}{worst:.1%})")
+    return (
+        f"Against the best other entry, synth is {'; '.join(parts)}."
+        if parts
+        else "No other entry has a time."
+    )
+
+
+def compared(comparison: Comparison) -> Iterator[Element]:
+    curves, limit = curves_of(comparison), comparison.solution.bound.algbw_GBps
+    if len(comparison.sizes) == 1:
+        yield bar_chart(curves, limit)
+        yield _one_size(comparison, comparison.sizes[0])
+    else:
+        yield size_chart(curves, limit)
+        yield _many_sizes(comparison)
+    yield tag(
+        "ul",
+        (tag("li", tag("b", name), f": {remark}.") for name, remark in remarks(comparison)),
+        class_="aside",
+    )
+
+
+def _one_size(comparison: Comparison, size: int) -> Element:
+    rows = []
+    for entry in ranked(comparison, size):
+        if score := entry.scores.get(size):
+            found, made = score.prediction, "" if score.seconds is None else f"{score.seconds:.1f} s"
+            rates = found.algbw_GBps * comparison.demand.bus_factor, found.link_algbw_GBps
+            ratio, ours = f"{comparison.times_ours(entry, size):.3f}", entry is comparison.entries[0]
+            cells = score.form, duration(found.time_s), ratio, *map(figure, rates), made
+            rows.append(row(entry.title, *cells, class_="ours" if ours else None))
+        else:
+            rows.append(row(entry.title, entry.status.value, *[""] * 5, class_="absent"))
+    return table(
+        ("Entry", "Form", "Predicted", "Over ours", "busbw GB/s", "Link limit GB/s", "Made in"), rows
+    )
+
+
+def _many_sizes(comparison: Comparison) -> Element:
+    entries = comparison.applicable
+
+    def cell(entry: Entry, size: int) -> list[Element]:
+        if size not in entry.scores:
+            return [tag("span", entry.status.value, class_="absent")]
+        score, fastest = (
+            entry.scores[size],
+            min(e.scores[size].prediction.time_s for e in entries if size in e.scores),
+        )
+        best = score.prediction.time_s <= fastest * (1 + _PARITY)
+        return [tag("span", duration(score.prediction.time_s), class_="best" if best else None)]
+
+    rows = (row(format_size(size), *(cell(entry, size) for entry in entries)) for size in comparison.sizes)
+    caption = tag("p", "Predicted times. Those within 1% of the fastest are marked.", class_="aside")
+    return tag("div", table(("Size", *(entry.name for entry in entries)), rows), caption, class_="figures")
+
+
+def solved(solution: Solution) -> Iterator[Element]:
+    curve, limit = _own_curve(solution), solution.bound.algbw_GBps
+    yield size_chart([curve], limit) if len(curve.times_s) > 1 else bar_chart([curve], limit)
+    rows = (
+        row(
+            format_size(each.min_bytes),
+            form_of(each.chunks, each.channels, each.protocol),
+            format_size(each.prediction.size_bytes),
+            duration(each.bound.latency_time_s),
+            duration(each.prediction.time_s),
+            figure(each.prediction.algbw_GBps),
+        )
+        for each in solution.ranges
+    )
+    yield table(("Serves from", "Form", "At size", "Bound", "Predicted", "algbw GB/s"), rows)
+
+
+def _own_curve(solution: Solution) -> Curve:
+    """One schedule is also simulated at sizes that it was not tuned for, to show how it falls off."""
+    request, ranges, times_s = solution.request, solution.ranges, {}
+    if request.is_range:
+        low, size, name = request.min_bytes, request.max_bytes, "the schedule that serves each size"
+    else:
+        low, size = max(1, request.max_bytes // 4**6), 4 * request.max_bytes
+        name = f"the schedule tuned for {format_size(request.max_bytes)}"
+    while size >= low:
+        choice = next((each for each in ranges if size <= each.max_bytes), ranges[-1]).choice
+        times_s[size] = choice.candidate.simulator.predict(size, choice.protocol).time_s
+        size //= 4
+    return Curve(name, OURS_COLOUR, times_s)

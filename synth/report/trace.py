@@ -1,0 +1,74 @@
+"""The simulated call as a trace in Chrome's JSON format, which Perfetto opens."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from synth.report.activity import Activity
+
+OPENING = '{"traceEvents": [{"cat": "synth"'
+
+_MOST_COUNTERS = 64
+_SAMPLES = 400
+_LINKS = 1  # the process that holds the links' counters; rank r is process r + 2
+
+Event = dict[str, Any]
+
+
+def trace_json(activity: Activity) -> str:
+    about = {
+        "figures": "predicted",
+        "topology": activity.topology.name,
+        "collective": activity.schedule.demand.collective.name,
+        "size_bytes": activity.prediction.size_bytes,
+        "time_us": activity.prediction.time_us,
+        "share_of_data_shown": round(activity.recorded_share, 6),
+    }
+    events = [
+        {"cat": "synth"} | event for event in (*_names(activity), *_messages(activity), *_counters(activity))
+    ]
+    return json.dumps({"traceEvents": events, "displayTimeUnit": "ns", "metadata": about}) + "\n"
+
+
+def _label(what: str, process: int, thread: int, name: str) -> Event:
+    return {"ph": "M", "name": f"{what}_name", "pid": process, "tid": thread, "args": {"name": name}}
+
+
+def _thread(activity: Activity, connection: int) -> tuple[int, int]:
+    """Threads are numbered apart from the processes, or Perfetto takes one for a process's main thread."""
+    return int(activity.src[connection]) + 2, activity.topology.gpus + 2 + connection
+
+
+def _names(activity: Activity) -> Iterator[Event]:
+    yield _label("process", _LINKS, _LINKS, "Links, % of capacity")
+    alike = f", and {len(activity.symmetry) - 1} alike" * (len(activity.symmetry) > 1)
+    for rank in activity.symmetry.representatives:
+        yield _label(
+            "process", rank + 2, rank + 2, f"rank {rank} ({activity.topology.vertices[rank].name}){alike}"
+        )
+    for connection, (dst, channel) in enumerate(
+        zip(activity.dst.tolist(), activity.channel.tolist(), strict=True)
+    ):
+        yield _label("thread", *_thread(activity, connection), f"to rank {dst}, channel {channel}")
+
+
+def _messages(activity: Activity) -> Iterator[Event]:
+    columns = activity.connection, activity.start_s * 1e6, activity.end_s * 1e6, activity.wire_bytes
+    for connection, start_us, end_us, size in zip(*(column.tolist() for column in columns), strict=True):
+        process, thread = _thread(activity, connection)
+        times = {"ts": round(start_us, 3), "dur": round(end_us - start_us, 3)}
+        name, sizes = f"to rank {activity.dst[connection]}", {"wire_bytes": round(size, 3)}
+        yield {"ph": "X", "name": name, "pid": process, "tid": thread, **times, "args": sizes}
+
+
+def _counters(activity: Activity) -> Iterator[Event]:
+    orbits = [orbit for orbit in activity.orbits if orbit.busy][:_MOST_COUNTERS]
+    for orbit, loads in zip(orbits, activity.loads_over_time(orbits, _SAMPLES), strict=True):
+        others = len(orbit.resources) - 1
+        name = activity.topology.resource_name(orbit.resources[0]) + f", and {others} alike" * bool(others)
+        before = None
+        for sample, percent in enumerate([*(100 * loads).round(1).tolist(), 0.0]):
+            if percent != before:
+                at_us = round(sample * activity.span_s / _SAMPLES * 1e6, 3)
+                yield {"ph": "C", "name": name, "pid": _LINKS, "ts": at_us, "args": {"%": percent}}
+            before = percent

@@ -1,0 +1,45 @@
+"""Writes the report and the trace. Only an earlier file of the same kind is ever replaced."""
+
+import contextlib
+from pathlib import Path
+
+from synth.comparison.result import Comparison
+from synth.model.errors import InputError
+from synth.model.files import write_files
+from synth.report import trace as traces
+from synth.report.activity import Activity
+from synth.report.page import document
+from synth.results import Solution
+
+
+def save_report(
+    result: Solution | Comparison, report: Path | str | None = None, *, trace: Path | str | None = None
+) -> None:
+    """Write the HTML report, the Perfetto trace, or both. Of a comparison, the trace is ours at its largest size."""
+    check_destinations(report, trace)
+    activity, files = Activity(result if isinstance(result, Solution) else result.solution), {}
+    if report:
+        files[Path(report).expanduser()] = document.html(result, activity)
+    if trace:
+        files[Path(trace).expanduser()] = traces.trace_json(activity)
+    write_files(files)
+
+
+def check_destinations(report: Path | str | None, trace: Path | str | None) -> None:
+    """Worth calling before the work starts."""
+    if report and trace and Path(report).expanduser().resolve() == Path(trace).expanduser().resolve():
+        raise InputError("--report and --trace name the same file")
+    for name, kind, opening in ((report, "report", document.OPENING), (trace, "trace", traces.OPENING)):
+        if name and not _is_replaceable(Path(name).expanduser(), opening.encode()):
+            raise InputError(f"{name} exists and is not a {kind} that synth wrote: choose another --{kind}")
+
+
+def _is_replaceable(path: Path, opening: bytes) -> bool:
+    try:
+        if path.is_symlink() or (path.exists() and not path.is_file()):
+            return False
+        with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+            return file.read(len(opening)) in (opening, b"")
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from None
+    return True
