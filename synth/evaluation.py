@@ -7,6 +7,7 @@ from synth.check.connections import Machine
 from synth.check.loader_rules import MALFORMED
 from synth.check.mscclpp_plan import MscclppPlan
 from synth.check.mscclpp_program import to_program
+from synth.check.numbering import numbered_by_position
 from synth.check.simulate import Prediction, Simulator
 from synth.emit.lanes import Spread
 from synth.model.collective import COLLECTIVES, NOBODY, Demand
@@ -94,7 +95,10 @@ def _predict_program(program: Program, target: Target, topology: Topology, size_
     try:
         return simulator.predict(size_bytes, program.protocol)
     except FaultyFileError:
-        return simulator.predict(size_bytes, replace(program.protocol, depth=UNLIMITED))
+        gpus = {rank: numbered_by_position(gpu) for rank, gpu in program.gpus.items()}
+        return Simulator(gpus, program.chunks, machine).predict(
+            size_bytes, replace(program.protocol, depth=UNLIMITED)
+        )
 
 
 def _predict_plan(plan: Plan, topology: Topology, size_bytes: int) -> Prediction:

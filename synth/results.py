@@ -14,6 +14,7 @@ from synth.report.bottleneck import describe_bottleneck
 from synth.report.loading import environment
 from synth.request import Request
 from synth.runtime.launcher import launcher_script
+from synth.tuning.workshop import Choice
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,12 +95,25 @@ class SizeRange:
 
     min_bytes: int
     max_bytes: int
-    protocol: str
-    chunks: int
-    channels: int
+    choice: Choice
     bound: Bound
-    prediction: Prediction
     exports: tuple[Export, ...]
+
+    @property
+    def protocol(self) -> str:
+        return self.choice.protocol.name
+
+    @property
+    def chunks(self) -> int:
+        return self.choice.candidate.schedule.chunks
+
+    @property
+    def channels(self) -> int:
+        return self.choice.candidate.lanes.channels
+
+    @property
+    def prediction(self) -> Prediction:
+        return self.choice.prediction
 
     @property
     def gap(self) -> float:
