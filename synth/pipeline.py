@@ -84,19 +84,8 @@ def _sized(window: Window) -> SizedSchedule:
 
 
 def _size_range(window: Window, exports: tuple[Export, ...], proof: Proof) -> SizeRange:
-    choice = window.choice
-    bound = bound_at(proof, choice.prediction.size_bytes)
-    chunks, channels = choice.candidate.schedule.chunks, choice.candidate.lanes.channels
-    return SizeRange(
-        window.min_bytes,
-        window.max_bytes,
-        choice.protocol.name,
-        chunks,
-        channels,
-        bound,
-        choice.prediction,
-        exports,
-    )
+    bound = bound_at(proof, window.choice.prediction.size_bytes)
+    return SizeRange(window.min_bytes, window.max_bytes, window.choice, bound, exports)
 
 
 def _call_notes(request: Request, ranges: list[SizeRange]) -> list[str]:

@@ -1,6 +1,7 @@
 """Dependencies as the runtime resolves them: by counting steps, and only on steps that signal."""
 
 from bisect import bisect_left
+from itertools import accumulate
 
 from synth.model.collective import NOBODY
 from synth.model.program import Gpu, Step
@@ -43,3 +44,19 @@ def numbered_steps(gpu: Gpu) -> list[list[tuple[Step, Waits]]]:
                 resolved[-1].append((step, waits))
                 waits = ()
     return resolved
+
+
+def numbered_by_position(gpu: Gpu) -> Gpu:
+    """What a file's author meant, if it names steps by position and counts on every step to signal."""
+    uncounted = [
+        list(accumulate(s.op == "nop" and s.wait_block == NOBODY for s in b.steps)) for b in gpu.blocks
+    ]
+
+    def mended(step: Step) -> Step:
+        before = uncounted[step.wait_block] if 0 <= step.wait_block < len(uncounted) else []
+        shift = before[step.wait_step] if 0 <= step.wait_step < len(before) else 0
+        return step._replace(wait_step=step.wait_step - shift, signals=True)
+
+    return gpu._replace(
+        blocks=tuple(block._replace(steps=tuple(map(mended, block.steps))) for block in gpu.blocks)
+    )

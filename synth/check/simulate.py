@@ -16,8 +16,8 @@ from synth.model.errors import FaultyFileError
 from synth.model.program import NVLINK_LATENCY_S, RECEIVES, SENDS, Gpu, Protocol
 
 _MOST_MESSAGES = 40_000  # past this, fewer passes are run and the steady state is extended
-_MOST_PASSES = 96
-_RATE_UPDATES = 1500  # rates are shared out afresh no more often than this, over the link time
+_MOST_PASSES = 64
+_RATE_UPDATES = 1000  # rates are shared out afresh no more often than this, over the link time
 _WAITING = -1.0
 
 Message = tuple[int, float, float, float]  # connection, start, end, and bytes on the wire
@@ -58,6 +58,7 @@ class Simulator:
     def __init__(self, gpus: dict[int, Gpu], chunks: int, machine: Machine) -> None:
         self.chunks, self.connections = chunks, Connections(gpus, machine)
         self.steps = [steps for gpu in gpus.values() for steps in numbered_steps(gpu)]
+        self._runs: dict[tuple[Protocol, int, tuple[float, ...]], float] = {}
         self._measured = machine.topology.measured_overheads
         self.step_count = sum(map(len, self.steps))
         self.shares = FairShares(self.connections.busy, self.connections.block_bytes_per_s)
@@ -78,24 +79,24 @@ class Simulator:
         messages = sum(
             -(-step.chunks // per_message) for steps in self.steps for step, _ in steps if step.op in SENDS
         )
-        passes, most = (
-            math.ceil(chunk_bytes / payload),
-            min(max(4, _MOST_MESSAGES // max(messages, 1)), _MOST_PASSES),
-        )
+        passes = math.ceil(chunk_bytes / payload)
+        most = min(max(4, _MOST_MESSAGES // max(messages, 1)), _MOST_PASSES)
 
-        def run(slices: list[float]) -> float:
-            tick_s = link_s * sum(slices) / protocol.efficiency / _RATE_UPDATES
-            simulation = _Run(self, protocol, slices, per_message)
-            if sent is not None:
-                sent.clear()
-                simulation.sent = sent
-            return simulation.finish_s(tick_s)
+        def run(*slices: float) -> float:
+            if sent is not None or (protocol, per_message, slices) not in self._runs:
+                simulation = _Run(self, protocol, list(slices), per_message)
+                if sent is not None:
+                    sent.clear()
+                    simulation.sent = sent
+                tick_s = link_s * sum(slices) / protocol.efficiency / _RATE_UPDATES
+                self._runs[protocol, per_message, slices] = simulation.finish_s(tick_s)
+            return self._runs[protocol, per_message, slices]
 
         if passes <= most:
-            time_s = run([payload] * (passes - 1) + [chunk_bytes - payload * (passes - 1)])
+            time_s = run(*[payload] * (passes - 1), chunk_bytes - payload * (passes - 1))
         else:
             few, more = most // 3, most - most // 3
-            early_s, late_s = run([payload] * few), run([payload] * more)
+            early_s, late_s = run(*[payload] * few), run(*[payload] * more)
             pass_s = max((late_s - early_s) / (more - few), link_s * payload / protocol.efficiency)
             time_s = late_s + pass_s * (chunk_bytes / payload - more)
         return Prediction(

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from synth.model.arrays import Floats
-from synth.tuning.search import best_choice
+from synth.tuning.search import Search, best_choice, contenders
 from synth.tuning.workshop import Choice, Workshop
 
 _WINDOW_COST = 0.001  # another window must save about 3% at one size
-_HOPELESS = 3.0  # times the best: such a choice is not worth simulating
+_HOPELESS = 1.3  # times the best: such a choice is estimated and not simulated
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,10 +32,15 @@ def cover(workshop: Workshop, min_bytes: int, max_bytes: int, most: int) -> list
     unit = workshop.target.alignment_bytes * workshop.demand.parts
     # Sizes at which a call has a power of two per part, as most do. A narrow range is judged by its start.
     sizes = [unit << k for k in range(64) if min_bytes <= unit << k <= max_bytes] or [min_bytes]
-    choices: list[Choice] = []
+    searches: list[Search] = []
     for size in dict.fromkeys([sizes[0], sizes[-1], *sizes[2::2]]):
-        if len(choices) < 2 or not workshop.deadline.passed():
-            choices.append(best_choice(workshop, size))
+        if len(searches) < 2 or not workshop.deadline.passed():
+            searches.append(contenders(workshop, size)[0])
+    choices = [search.best for search in searches if search.best]
+    # Only what would be used is worth refining.
+    choices += [
+        searches[index].refined() for _, _, index in _partition(_regrets(workshop, choices, sizes), most)
+    ]
     runs = _partition(_regrets(workshop, choices, sizes), most)
     starts = [min_bytes] + [sizes[first] for first, _, _ in runs[1:]] + [max_bytes + 1]
     windows = []
@@ -51,20 +56,18 @@ def cover(workshop: Workshop, min_bytes: int, max_bytes: int, most: int) -> list
 def _regrets(workshop: Workshop, choices: list[Choice], sizes: list[int]) -> Floats:
     """Choices by sizes: the squared log of the time over the best. Infinite if the chunks cannot divide."""
     times = np.full((len(choices), len(sizes)), math.inf)
+    waiting_s = [0.0] * len(choices)  # each choice's time above its floor, when it was last simulated
+    tuned_at = np.log([choice.prediction.size_bytes for choice in choices])
     for column, size in enumerate(sizes):
-        nearest = sorted(
-            range(len(choices)), key=lambda k: abs(math.log(choices[k].prediction.size_bytes / size))
-        )
-        for row in nearest:
+        most_chunks = workshop.most_chunks(size) * workshop.demand.parts
+        for row in np.argsort(np.abs(tuned_at - math.log(size)), kind="stable").tolist():
             simulator, protocol = choices[row].candidate.simulator, choices[row].protocol
-            if simulator.chunks <= max(
-                workshop.most_chunks(size) * workshop.demand.parts, choices[0].candidate.schedule.chunks
-            ):
+            if simulator.chunks <= most_chunks or row == 0:
                 floor_s, best_s = simulator.floor_s(size, protocol), times[:, column].min()
-                skip = floor_s > _HOPELESS * best_s or (best_s < math.inf and workshop.deadline.passed())
-                times[row, column] = (
-                    max(floor_s, _HOPELESS * best_s) if skip else simulator.predict(size, protocol).time_s
-                )
+                late = best_s < math.inf and workshop.deadline.passed()
+                if floor_s + waiting_s[row] / 2 < _HOPELESS * best_s and not late:
+                    waiting_s[row] = simulator.predict(size, protocol).time_s - floor_s
+                times[row, column] = floor_s + (waiting_s[row] or best_s)
     return np.log(times / times.min(axis=0)) ** 2
 
 

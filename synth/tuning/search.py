@@ -4,9 +4,9 @@ import logging
 import math
 import random
 from collections import Counter
-from collections.abc import Iterator
 
 from synth.emit.lanes import Spread
+from synth.model.collective import Shape
 from synth.model.errors import NoScheduleError
 from synth.model.program import PROTOCOLS, block_bytes_per_s
 from synth.model.schedule import Schedule
@@ -18,7 +18,7 @@ from synth.tuning.workshop import BANDWIDTH_SIZE_BYTES, Choice, Workshop
 
 log = logging.getLogger(__name__)
 
-_SMALLEST_PIECE_BYTES = 16 * 2**10
+_SMALL_BYTES = 16 * 2**10
 _GOOD_ENOUGH = 0.96  # of what the busiest link allows
 _FAIR = 0.92  # enough, once ten tries have not found better
 _REFINING_WORK = 100_000  # messages and steps, in all tries together
@@ -28,25 +28,59 @@ _MOST_MERGED_STEPS = 20_000
 
 
 def best_choice(workshop: Workshop, size_bytes: int) -> Choice:
+    return min(
+        (search.refined() for search in contenders(workshop, size_bytes)), key=lambda choice: choice.cost
+    )
+
+
+def contenders(workshop: Workshop, size_bytes: int) -> list["Search"]:
+    """Survey the design that fills the links and, if the size is small, the likeliest shallow ones.
+
+    Returns the best, and the second if it is close.
+    """
     designer, most = workshop.designer, workshop.most_chunks(size_bytes)
-    designs = [designer.filling(most, workshop.fits)]
-    if size_bytes < BANDWIDTH_SIZE_BYTES or designs == [None]:
-        designs += designer.shallow(most, size_bytes)
+    filling = designer.filling(most, workshop.fits)
     log.info("scheduling links for %s", format_size(size_bytes))
-    surveyed: list[tuple[float, _Search]] = []
-    for design in _distinct(designs):
-        search = _Search(workshop, design, size_bytes)
-        if not surveyed or not (workshop.deadline.passed() or search.link_time_s >= surveyed[0][0]):
-            search.survey()
-            surveyed += [(search.best.cost, search)] if search.best else []
-            surveyed.sort(key=lambda entry: entry[0])
-    if not surveyed:
+    searches = [Search(workshop, filling, size_bytes)] if filling else []
+    for search in searches:
+        search.survey(math.inf)
+    leader = searches[0] if searches and searches[0].best else None
+    if not leader or (size_bytes < BANDWIDTH_SIZE_BYTES and not leader.reached(_GOOD_ENOUGH)):
+        for search in _likeliest(workshop, size_bytes, filling, leader):
+            search.survey(min((other.cost for other in searches), default=math.inf))
+            searches.append(search)
+    searches.sort(key=lambda search: search.cost)
+    if not searches or not searches[0].best:
         raise workshop.misfit or NoScheduleError("no schedule was found")
-    close = [search for cost, search in surveyed[:2] if cost <= 1.1 * surveyed[0][0]]
-    return min((search.refined() for search in close), key=lambda choice: choice.cost)
+    return [search for search in searches[:2] if search.cost <= 1.03 * searches[0].cost]
 
 
-class _Search:
+def _likeliest(
+    workshop: Workshop, size_bytes: int, filling: Design | None, leader: "Search | None"
+) -> list["Search"]:
+    """Try each shallow design once, cut as finely as suited the leader, and keep the best two."""
+    seen, tried = {_proportions(filling)} if filling else set(), []
+    beat = leader.cost if leader else math.inf
+    for design in workshop.designer.shallow(workshop.most_chunks(size_bytes), size_bytes):
+        search = Search(workshop, design, size_bytes)
+        if _proportions(design) not in seen and search.link_time_s < beat:
+            seen.add(_proportions(design))
+            search.glance(leader.best_pieces if leader else 1)
+            beat = min(beat, search.cost)
+            tried.append(search)
+        if beat < math.inf and workshop.deadline.passed():
+            break
+    return sorted((search for search in tried if search.cost <= 1.15 * beat), key=lambda search: search.cost)[
+        :2
+    ]
+
+
+def _proportions(design: Design) -> frozenset[object]:
+    common = math.gcd(*design.values())
+    return frozenset((column, count // common) for column, count in design.items())
+
+
+class Search:
     """One design at one size. `pieces` is the number of parts in which a shard travels."""
 
     def __init__(self, workshop: Workshop, design: Design, size_bytes: int) -> None:
@@ -59,50 +93,64 @@ class _Search:
         self._most_factor, self._chunk_bytes = max(1, finer), size_bytes / chunks
         unit_s = self._chunk_bytes / designer.quotient.network.unit_bytes_per_s
         self.link_time_s = designer.quotient.time(design) * unit_s
-        self._block_bytes = self.link_time_s * block_bytes_per_s(workshop.topology)
+        self._block_bytes_per_s = block_bytes_per_s(workshop.topology)
         self.best: Choice | None = None
-        self._best_pieces = 1
+        self.best_pieces = 1
+        self._times: list[float] = []
         self._schedules: dict[tuple[int, Order], Schedule] = {}
 
-    def survey(self) -> None:
-        """Cut finer and finer. Small pieces fill a pipeline sooner, and cost more steps."""
-        pieces, idle, exports = 1, 0, self.workshop.target.exports
-        while self._factor(pieces) <= self._most_factor and idle < 2 and not self._reached(_GOOD_ENOUGH):
+    @property
+    def cost(self) -> float:
+        return self.best.cost if self.best else math.inf
+
+    def glance(self, pieces: int) -> None:
+        pieces = min(pieces, 1 << (self._most_factor * self._shard).bit_length() - 1)
+        if not self._try(pieces, Order(), math.inf) and pieces > 1:
+            self._try(1, Order(), math.inf)
+
+    def survey(self, beat: float) -> None:
+        """Cut finer and finer, up to where `beat` is out of reach. Small pieces fill a pipeline sooner."""
+        pieces, idle, exports = max(1, self.best_pieces // 2), 0, self.workshop.target.exports
+        while self._factor(pieces) <= self._most_factor and idle < 2 and not self.reached(_GOOD_ENOUGH):
             before, transfers = self.best, len(self._schedule(pieces, Order()).transfers)
             least = self.workshop.least_cost(self.link_time_s, transfers)
-            if before and (transfers > _MOST_TRANSFERS or least > before.cost):
+            if before and (transfers > _MOST_TRANSFERS or least > min(before.cost, beat)):
                 return
             # A runtime slices pieces beyond a message's payload itself, so cutting starts to pay only there.
             piece_bytes = self._chunk_bytes * self._shard / pieces
             sliced = piece_bytes > PROTOCOLS["Simple"].payload_bytes
-            fitted = exports and self._try(pieces, Order(), 2.0)
-            if sliced or not fitted or piece_bytes < _SMALLEST_PIECE_BYTES:
+            fitted = exports and piece_bytes >= _SMALL_BYTES and self._try(pieces, Order(), 2.0)
+            if sliced or not fitted:
                 fitted |= self._try(pieces, Order(), math.inf, by_stage=sliced and exports)
-            if not fitted or piece_bytes < 2 * _SMALLEST_PIECE_BYTES:
+            if not self.best or not fitted or piece_bytes / self._block_bytes_per_s < self.best.cost / 200:
                 return
             idle = idle + 1 if self.best is before and not (sliced and exports) else 0
-            costly = self.best and self.best.prediction.messages > _COSTLY_MESSAGES
-            pieces *= 4 if costly and piece_bytes > 4 * PROTOCOLS["Simple"].payload_bytes else 2
+            costly = self.best.prediction.messages > _COSTLY_MESSAGES
+            pieces *= (
+                4 if costly and pieces >= 16 and piece_bytes > 4 * PROTOCOLS["Simple"].payload_bytes else 2
+            )
 
     def refined(self) -> Choice:
         """Other orders and lanes at the best piece size, as many as the simulator has time for."""
         assert self.best
-        pieces, exports = self._best_pieces, self.workshop.target.exports
-        small = self._chunk_bytes < _SMALLEST_PIECE_BYTES
+        pieces, exports = self.best_pieces, self.workshop.target.exports
+        small = self._chunk_bytes < _SMALL_BYTES
         tries = min(
             _REFINING_WORK // (self.best.prediction.messages + self.best.candidate.simulator.step_count), 24
         )
         draw = random.Random(0)
         for attempt in range(min(tries, 3) if small or not exports else tries):
-            if self._reached(_GOOD_ENOUGH - 0.004 * attempt if attempt < 10 else _FAIR):
+            unmoved = attempt >= 3 and len(set(self._times[-3:])) == 1
+            if unmoved or self.reached(max(_GOOD_ENOUGH - 0.004 * attempt, _FAIR)):
                 break
             order = Order(draw.uniform(0.3, 1.0), draw.uniform(0.3, 2.5)) if attempt != 1 else Order(1.0, 0.0)
             self._try(pieces, order, (1.2, 2.5, math.inf)[attempt] if attempt < 3 else draw.uniform(1.1, 3.0))
-        if small and exports and self.best.candidate.steps < _MOST_MERGED_STEPS:
+        mergeable = exports and Shape.MERGE not in self.workshop.demand.collective.phases
+        if small and mergeable and self.best.candidate.steps < _MOST_MERGED_STEPS:
             self._offer(pieces, self._schedule(pieces, Order()), Spread(math.inf, merge=True))
         return self.best
 
-    def _reached(self, share: float) -> bool:
+    def reached(self, share: float) -> bool:
         """Whether the best so far has this share of what its busiest link allows, or time is up."""
         if self.best is None:
             return False
@@ -123,7 +171,9 @@ class _Search:
     def _try(self, pieces: int, order: Order, headroom: float, by_stage: bool = False) -> bool:
         """Whether it fits. With a headroom of 1, a lane just carries its load in the busiest link's time."""
         schedule = self._schedule(pieces, order)
-        lane_chunks = self._block_bytes / headroom / (self.size_bytes / schedule.chunks)
+        lane_chunks = (
+            self.link_time_s * self._block_bytes_per_s / headroom / (self.size_bytes / schedule.chunks)
+        )
         if not self.workshop.target.exports:
             return self._offer(pieces, schedule, Spread())  # a plan has no lanes of its own to tune
         spreads = (Spread(lane_chunks, by_stage, phases_apart=apart) for apart in (True, False))
@@ -132,17 +182,9 @@ class _Search:
     def _offer(self, pieces: int, schedule: Schedule, spread: Spread) -> bool:
         candidate = self.workshop.candidate(schedule, spread)
         if candidate is not None:
-            choice = self.workshop.choose_protocol(candidate, self.size_bytes)
+            choice = self.workshop.choose_protocol(candidate, self.size_bytes, self.cost)
+            self._times.append(choice.prediction.time_s)
             log.debug("in %d pieces: %.1f us predicted", pieces, choice.prediction.time_us)
             if self.best is None or choice.cost < self.best.cost:
-                self.best, self._best_pieces = choice, pieces
+                self.best, self.best_pieces = choice, pieces
         return candidate is not None
-
-
-def _distinct(designs: list[Design | None]) -> Iterator[Design]:
-    seen = set()
-    for design in filter(None, designs):
-        common = math.gcd(*design.values())
-        if (key := frozenset((column, count // common) for column, count in design.items())) not in seen:
-            seen.add(key)
-            yield design

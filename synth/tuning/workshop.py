@@ -1,5 +1,6 @@
 """Turns a design into a lowered program for one target, and scores it."""
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -103,13 +104,14 @@ class Workshop:
         copies = len(self.designer.symmetry) if self.target.exports else 1
         return link_time_s * (1 + 2 * transfers * copies / _STEPS_TO_DOUBLE)
 
-    def choose_protocol(self, candidate: Candidate, size_bytes: int) -> Choice:
-        """The protocol that is predicted fastest. One whose wire time alone loses is not simulated."""
+    def choose_protocol(self, candidate: Candidate, size_bytes: int, beat_s: float = math.inf) -> Choice:
+        """The fastest protocol. After the first, one whose wire time alone is over `beat_s` is skipped."""
         simulator, choices = candidate.simulator, list[Choice]()
         protocols = self._protocols[: 1 if size_bytes >= BANDWIDTH_SIZE_BYTES else None]
         for protocol in sorted(protocols, key=lambda protocol: simulator.floor_s(size_bytes, protocol)):
-            if all(simulator.floor_s(size_bytes, protocol) < choice.prediction.time_s for choice in choices):
+            if not choices or simulator.floor_s(size_bytes, protocol) < beat_s:
                 choices.append(Choice(candidate, protocol, simulator.predict(size_bytes, protocol)))
+                beat_s = min(beat_s, choices[-1].prediction.time_s)
         return min(choices, key=lambda choice: choice.prediction.time_s)
 
 
