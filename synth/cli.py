@@ -1,5 +1,6 @@
 """The `synth` command: finds the subcommand, shows progress, and turns errors into one message."""
 
+import gc
 import json
 import logging
 import time
@@ -85,4 +86,5 @@ def cli() -> None:
 
 
 def main() -> None:
+    gc.set_threshold(200_000)  # programs are millions of small tuples, which the default scans over and over
     cli(prog_name="synth")
