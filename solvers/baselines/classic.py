@@ -104,7 +104,7 @@ def _down(chains: list[list[int]], parents: list[int | None]) -> Flow:
 
 
 def halving_doubling(cluster: Cluster, demand: Demand) -> Iterator[Schedule]:
-    """Recursive halving to reduce and doubling to gather, with either the nearest or the farthest peer first."""
+    """Recursive halving to reduce and doubling to gather, with the nearest or the farthest peer first."""
     ranks = demand.ranks
     if ranks & ranks - 1:
         raise NotApplicableError(f"it needs a power of two of GPUs, not {ranks}")
@@ -131,7 +131,7 @@ def _reordered(bits: list[int], rank: int) -> int:
 
 
 def hierarchical(cluster: Cluster, demand: Demand) -> Iterator[Schedule]:
-    """Among the GPUs at one position in every host, then inside each host. Either level is a ring or direct."""
+    """Across the hosts at one position, then inside each host. Either level is a ring or direct."""
     if len(cluster.hosts) == 1 or len(cluster.hosts[0]) == 1 or not cluster.is_regular:
         raise NotApplicableError("it needs several equal hosts of several GPUs")
     hosts, rings = cluster.hosts, cluster.rings(len(cluster.hosts[0]))

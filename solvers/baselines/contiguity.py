@@ -71,7 +71,7 @@ class _Timing:
         }, outcome.closed
 
     def messages(self, joined: set[int]) -> tuple[list[list[Send]], float]:
-        """Time the messages afresh, each as early as it can go. Returns them in that order, and the finish."""
+        """The messages by departure, each timed afresh as early as it can go, and the finish."""
         head: list[int] = []
         members = defaultdict(list)
         for index in range(len(self.sends)):

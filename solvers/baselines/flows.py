@@ -29,7 +29,7 @@ def schedule_of(demand: Demand, symmetry: Symmetry, outward: Flows, inward: Flow
             hops += [(*hop, owner, peer, piece) for piece, flow in enumerate(flows) for hop in flow]
         if merges:
             last = max(step for step, *_ in hops)
-            hops = [(last - step, dst, src, *chunk) for step, src, dst, *chunk in hops]
+            hops = [(last - hop[0], hop[2], hop[1], *hop[3:]) for hop in hops]
         start = transfers[-1].round + 1 if transfers else 0
         transfers += [
             Transfer(start + step, src, dst, owner, peer, piece, 1, merges)
@@ -60,7 +60,7 @@ def in_instances(schedule: Schedule, count: int) -> Schedule:
 
 
 def in_long_messages(schedule: Schedule, offset: Callable[[int], int]) -> Schedule:
-    """An allreduce with one chunk a rank and no symmetry, laid out so that neighbours travel as one message."""
+    """Lay out an allreduce, of one chunk a rank and no symmetry, so that neighbours travel together."""
     transfers: list[Transfer] = []
     placed = sorted((t.round, t.src, t.dst, t.reduce, offset(t.owner)) for t in schedule.transfers)
     for (step, src, dst, reduce, _), run in groupby(placed, lambda t: (*t[:4], t[4] // _LONGEST_MESSAGE)):

@@ -4,8 +4,8 @@ import heapq
 from collections import defaultdict
 from typing import NamedTuple
 
+from synth.solvers.baselines.choices import Tree
 from synth.solvers.baselines.logical import Chunk, LogicalTopology
-from synth.solvers.baselines.routing import Tree
 
 
 class Send(NamedTuple):
@@ -62,7 +62,7 @@ class _Ordering:
         self.free: dict[object, float] = defaultdict(float)
 
     def run(self) -> tuple[list[Send], float]:
-        """The order and its finish. Priorities only worsen as clocks advance, so a stale one is queued again."""
+        """The order and its finish. Priorities only worsen with time, so a stale one is queued again."""
         waits, followers = self._waits(), defaultdict(list)
         for index, before in enumerate(waits):
             for k in before:

@@ -23,7 +23,7 @@ class OutOfTimeError(NoScheduleError):
 
 @dataclass(frozen=True, eq=False)
 class Synthesized:
-    """Unless `closed`, a MILP was stopped by its time limit and its best solution was taken, as TACCL does."""
+    """Unless `closed`, a MILP reached its time limit and its best solution was taken, as TACCL does."""
 
     schedule: Schedule
     closed: bool
@@ -44,7 +44,7 @@ class Taccl:
         self._solved: dict[Profile, Synthesized] = {}
 
     def at(self, size_bytes: int) -> list[Synthesized]:
-        """TACCL's authors solve for chunks of 1 KiB, 32 KiB and 1 MiB. A size gets the nearest and the largest."""
+        """TACCL is profiled for chunks of 1 KiB, 32 KiB and 1 MiB. A size gets the nearest and largest."""
         chunk_bytes = size_bytes / self.demand.ranks / (self.sketch.pieces if self.sketch else 1)
         nearest = min(PROFILES, key=lambda profile: abs(math.log(profile.chunk_bytes / chunk_bytes)))
         profiles = dict.fromkeys([nearest, PROFILES[-1]])
@@ -60,7 +60,7 @@ class Taccl:
             raise NotApplicableError("no routes keep to the sketch and its symmetry")
         if not routed.trees:
             raise OutOfTimeError(f"{self.solver} found no routes in {self.seconds * _ROUTING_SHARE:.3g} s")
-        messages, closed = [], routed.closed
+        messages, closed = list[list[Send]](), routed.closed
         for shape in phases:
             sends = order(logical, routed.trees, reduce=shape is Shape.MERGE)
             joined, finished = join(

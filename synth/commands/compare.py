@@ -26,7 +26,8 @@ from synth.model.topology import Topology
 @click.option(
     "--baselines",
     metavar="NAMES",
-    help="Any of taccl, ring, tree, halving-doubling, hierarchical, direct and rail-relayed, or none. [default: all]",
+    help="Any of taccl, ring, tree, halving-doubling, hierarchical, direct and rail-relayed, or none."
+    " [default: all that have the collective]",
 )
 @click.option(
     "--sketch",

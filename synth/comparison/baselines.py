@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 DEFAULT_SECONDS = 60.0
 _MILP_SHARE, _SEARCH_SHARE = 0.25, 0.7  # of the time limit; the rest is for writing and verifying
 _GATHERS = ("allgather", "reducescatter", "allreduce")
-_STATUSES = {NotApplicableError: Status.NOT_APPLICABLE, OutOfTimeError: Status.TIMED_OUT}
+_STATUSES: dict[type, Status] = {NotApplicableError: Status.NOT_APPLICABLE, OutOfTimeError: Status.TIMED_OUT}
 
 
 @dataclass(frozen=True)

@@ -102,7 +102,7 @@ def _chosen(names: Iterable[str] | str | None, demand: Demand) -> list[Baseline]
 def _check_machines(sketch: Sketch | None, cluster: Cluster) -> None:
     if sketch and sketch.machines != len(cluster.hosts):
         raise InputError(
-            f"the sketch has 'nnodes' {sketch.machines}, and the topology has {len(cluster.hosts)}: check --nodes"
+            f"the sketch has {sketch.machines} nodes, and the machine has {len(cluster.hosts)}: check --nodes"
         )
 
 

@@ -1,6 +1,6 @@
 """What a comparison holds: for each entry, a score at each size or the reason that it has none."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from enum import StrEnum
 from typing import Any
 
@@ -31,7 +31,7 @@ class Score:
 
     @staticmethod
     def from_document(document: dict[str, Any]) -> "Score":
-        return Score(**document | {"prediction": Prediction(**document["prediction"])})
+        return replace(Score(**document), prediction=Prediction(**document["prediction"]))
 
 
 @dataclass(frozen=True)

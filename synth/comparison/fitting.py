@@ -1,13 +1,12 @@
 """A baseline at its best: the form, instances, lanes and protocol that the simulator finds fastest."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from synth.check.connections import Machine
-from synth.emit.lanes import DoesNotFitError, Spread
+from synth.emit.lanes import DoesNotFitError, Spread, assign_lanes
 from synth.model.program import block_bytes_per_s
 from synth.model.schedule import Schedule
 from synth.model.targets import UNLIMITED, Target
@@ -15,7 +14,7 @@ from synth.solvers.baselines.flows import in_instances
 from synth.solvers.deadline import Deadline
 from synth.tuning.workshop import Candidate, Choice, Workshop
 
-_SMALLEST_PIECE_BYTES = 4 * 2**10
+_SMALLEST_PIECE_BYTES = 512
 _MERGED_BELOW_BYTES = 256 * 2**10  # per chunk
 _MOST_MERGED_TRANSFERS = 20_000
 _MOST_CHUNKS_SENT = 40_000
@@ -33,6 +32,7 @@ class Fit:
 
     @property
     def cost(self) -> float:
+        """Of two that are about as fast, one that can be loaded is better."""
         return self.choice.prediction.time_s * (1.01 if self.misfit else 1)
 
 
@@ -48,90 +48,93 @@ def best_fit(workshop: Workshop, forms: list[Schedule], size_bytes: int, deadlin
 
 
 class _Search:
-    best: Fit
+    """One form at one size."""
 
     def __init__(self, workshop: Workshop, form: Schedule, size_bytes: int, deadline: Deadline) -> None:
         self.workshop, self.form, self.size_bytes, self.deadline = workshop, form, size_bytes, deadline
         self.machine = Machine(workshop.topology, workshop.proof.network.arcs, form.symmetry)
-        _, src, dst, _, _, _, chunks, _, route = form.columns
-        pairs, pair = np.unique([src, dst, route], axis=1, return_inverse=True)
-        loads = self.machine.route_loads(*pairs)[0].column_sums(np.bincount(pair, chunks).astype(float))
+        _, src, dst, _, _, _, chunks, reduce, route = form.columns
+        home = form.symmetry.representative[src]
+        ends = [home, form.symmetry.carry(dst, src, home), route, reduce]
+        connections, connection = np.unique(ends, axis=1, return_inverse=True)
+        sent = np.bincount(connection, chunks).astype(float)
+        loads = self.machine.route_loads(*connections[:3])[0].column_sums(sent)
         self.link_time_s = float((loads / workshop.topology.capacity).max()) * size_bytes / form.chunks
-        self._peers = max(np.bincount(form.symmetry.representative[ends]).max() for ends in pairs[:2])
+        self._block_bytes = self.link_time_s * block_bytes_per_s(workshop.topology)
+        self._instance_chunks = float(sent.min())  # what one instance of one ring or tree sends to a peer
+        self._most_instances = min(
+            _MOST_INSTANCES, size_bytes / form.chunks / _SMALLEST_PIECE_BYTES, _MOST_CHUNKS_SENT / sent.sum()
+        )
+        self._least_blocks = 1 + sum(
+            int(np.bincount(form.symmetry.representative[end]).max()) for end in connections[:2]
+        )
+        self._fits: dict[object, Fit] = {}
+
+    @property
+    def best(self) -> Fit:
+        return min(self._fits.values(), key=lambda fit: fit.cost)
 
     def add_instances(self) -> None:
-        """Double the instances until twice running that has not helped."""
-        self.best, instances, idle = self._fit(self.form, self._spread(self.form, 2.0)), 2, 0
-        for spread in self._small_spreads():
-            self._offer(self.form, spread)
+        """Double the instances until they can fill the links, and twice running it has not helped."""
+        self._try(self.form, self._with_headroom(self.form, 2.0))
+        small = self.size_bytes / self.form.chunks < _MERGED_BELOW_BYTES
+        if small and len(self.form.transfers) * len(self.form.symmetry) <= _MOST_MERGED_TRANSFERS:
+            self._try(self.form, Spread(math.inf, merge=True))
+        filling = self._instance_chunks * self.size_bytes / self.form.chunks / self._block_bytes
+        # NCCL and TACCL give each instance channels of its own, in which passes follow without a stall.
+        own_lanes = Spread(self._instance_chunks, phases_apart=True)
+        instances, idle = 2, 0
         while idle < 2 and instances <= self._most_instances and not self._done:
-            schedule = in_instances(self.form, instances)
-            idle = 0 if self._offer(schedule, self._spread(schedule, 2.0)) else idle + 1
+            schedule, before = in_instances(self.form, instances), self.best.cost
+            if instances > filling / 2 or 2 * instances > self._most_instances:
+                self._try(schedule, own_lanes)
+            self._try(schedule, self._with_headroom(schedule, 2.0))
+            idle = 0 if self.best.cost < _WORTH_A_STEP * before or instances < filling else idle + 1
             instances *= 2
 
     def refined(self) -> Fit:
         """Other numbers of lanes, and other ways to deal transfers to them."""
-        schedule, usual = (
-            self.best.choice.candidate.schedule,
-            self._spread(self.best.choice.candidate.schedule, 2.0),
-        )
-        spreads = [self._spread(schedule, headroom) for headroom in (1.1, 4.0, math.inf)]
-        spreads += [replace(usual, by_stage=True), replace(spreads[-1], by_stage=True)]
-        spreads += [replace(usual, phases_apart=False)] * self.form.demand.collective.free_shares
-        for spread in spreads if self.workshop.target.exports else ():
-            if not self._done:
-                self._offer(schedule, spread)
+        schedule = self.best.choice.candidate.schedule
+        spreads = [self._with_headroom(schedule, headroom) for headroom in (1.1, 4.0, math.inf)]
+        usual = self._with_headroom(schedule, 2.0)
+        for spread in (*spreads, replace(usual, by_stage=True), replace(usual, phases_apart=False)):
+            self._try(schedule, spread)
         return self.best
-
-    @property
-    def _most_instances(self) -> float:
-        pieces = self.size_bytes / self.form.chunks / _SMALLEST_PIECE_BYTES
-        return min(_MOST_INSTANCES, pieces, _MOST_CHUNKS_SENT / sum(t.chunks for t in self.form.transfers))
 
     @property
     def _done(self) -> bool:
         return self.link_time_s >= _GOOD_ENOUGH * self.best.cost or self.deadline.passed()
 
-    def _small_spreads(self) -> Iterator[Spread]:
-        whole = len(self.form.transfers) * len(self.form.symmetry)
-        small = self.size_bytes / self.form.chunks < _MERGED_BELOW_BYTES
-        if small and whole <= _MOST_MERGED_TRANSFERS and self.workshop.target.exports:
-            yield Spread(math.inf, merge=True)
-
-    def _spread(self, schedule: Schedule, headroom: float) -> Spread:
+    def _with_headroom(self, schedule: Schedule, headroom: float) -> Spread:
         """With a headroom of 1, a lane just carries its load in the busiest link's time."""
-        if not self.workshop.target.exports:
-            return Spread()
-        block_bytes = self.link_time_s * block_bytes_per_s(self.workshop.topology)
-        return Spread(block_bytes / headroom / (self.size_bytes / schedule.chunks), phases_apart=True)
+        return Spread(self._block_bytes / headroom / (self.size_bytes / schedule.chunks), phases_apart=True)
 
-    def _offer(self, schedule: Schedule, spread: Spread) -> bool:
-        fit = self._fit(schedule, spread)
-        better = fit.cost < _WORTH_A_STEP * self.best.cost
-        self.best = fit if better else self.best
-        return better
-
-    def _fit(self, schedule: Schedule, spread: Spread) -> Fit:
-        try:
-            candidate, misfit = Candidate.of(schedule, spread, self.workshop.target, self.machine), False
-        except DoesNotFitError:
-            candidate, misfit = (
-                Candidate.of(schedule, spread, self._without_file_limits(), self.machine),
-                True,
-            )
-        return Fit(self.workshop.choose_protocol(candidate, self.size_bytes), misfit)
-
-    def _without_file_limits(self) -> Target:
-        """Steps and chunks without limit, and at least the blocks that one lane to each peer takes."""
+    def _try(self, schedule: Schedule, spread: Spread) -> None:
+        if self._fits and self._done:
+            return
         target = self.workshop.target
-        blocks = max(
-            target.resident_blocks, 2 * len(self.form.demand.collective.phases) * int(self._peers) + 1
-        )
-        return replace(
-            target,
-            resident_blocks=blocks,
-            max_steps=UNLIMITED,
-            max_offset=UNLIMITED,
-            max_elements=UNLIMITED,
-            max_peers_per_channel=UNLIMITED,
-        )
+        spread = spread if target.exports else Spread()  # a plan has no lanes of its own to tune
+        try:
+            self._simulate(schedule, spread, target)
+        except DoesNotFitError:
+            self._simulate(schedule, spread, _without_file_limits(target, self._least_blocks))
+
+    def _simulate(self, schedule: Schedule, spread: Spread, target: Target) -> None:
+        """Different spreads often give the same lanes, and those are simulated once."""
+        lanes = assign_lanes(schedule, target, spread)
+        if (key := (tuple(lanes.channel), lanes.copy_blocks, lanes.merge)) not in self._fits:
+            candidate = Candidate.of(schedule, spread, target, self.machine)
+            choice = self.workshop.choose_protocol(candidate, self.size_bytes)
+            self._fits[key] = Fit(choice, misfit=target != self.workshop.target)
+
+
+def _without_file_limits(target: Target, least_blocks: int) -> Target:
+    return replace(
+        target,
+        resident_blocks=max(target.resident_blocks, least_blocks),
+        max_steps=UNLIMITED,
+        max_offset=UNLIMITED,
+        max_elements=UNLIMITED,
+        max_peers_per_channel=UNLIMITED,
+        max_scratch_ratio=math.inf,
+    )

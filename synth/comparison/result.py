@@ -47,7 +47,7 @@ class Comparison:
         return min(scored, key=lambda entry: self.times_ours(entry, size_bytes), default=None)
 
     def save(self, folder: Path | str | None = None) -> Path:
-        """Write each entry's plan and files under ENTRY/SIZE/. The default is a new folder under `./synth-out/`."""
+        """Write each entry's files under ENTRY/SIZE/. The default is a new folder under `./synth-out/`."""
         output = OutputFolder.at(folder, f"{self.topology.name}-{self.demand.collective.name}-compare")
         files = {
             name: text
@@ -62,7 +62,7 @@ class Comparison:
         return output.path
 
     def rows(self, folder: Path | None = None) -> list[dict[str, Any]]:
-        """One for each size and each entry that applies. Paths are given if the files were saved in `folder`."""
+        """One for each size and each entry that applies. `folder` is where the files were saved."""
         return [self._row(entry, size, folder) for size in self.sizes for entry in self.applicable]
 
     def _row(self, entry: Entry, size: int, folder: Path | None) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Work in a child process, so that a time limit stops it for certain, along with any solver that it started."""
+"""Work in a child process, so that a time limit stops it for certain, and any solver that it started."""
 
 import contextlib
 import json

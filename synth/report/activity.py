@@ -77,11 +77,13 @@ class Activity:
 
     @cached_property
     def _recorded_s(self) -> Floats:
-        return self._seconds.column_sums(np.bincount(self.connection, self.wire_bytes, len(self.src)))
+        return self._seconds.column_sums(
+            np.bincount(self.connection, self.wire_bytes, len(self.src)).astype(float)
+        )
 
     @cached_property
     def recorded_share(self) -> float:
-        """The part of the data that was simulated. A long call is simulated in part, and its steady state extended."""
+        """The part of the data that was simulated. In a long call, the steady state stands for the rest."""
         return min(1.0, float(self._recorded_s.max()) / self._wire_s) if self._wire_s else 1.0
 
     @property
@@ -111,7 +113,7 @@ class Activity:
         return sorted(found, key=lambda orbit: -round(orbit.busy, 4))
 
     def loads_over_time(self, orbits: list[Orbit], bins: int) -> Floats:
-        """Orbits by equal parts of `span_s`: the share of capacity in use. A message counts at its mean rate."""
+        """Orbits by equal parts of `span_s`: the share of capacity in use, at messages' mean rates."""
         edges, moved = np.linspace(0, self.span_s, bins + 1), np.zeros((len(self.src), bins))
         order = np.argsort(self.connection, kind="stable")
         for messages in np.split(order, np.flatnonzero(np.diff(self.connection[order])) + 1):

@@ -17,8 +17,9 @@ _FORMULA_STARTS = ("=", "+", "-", "@")
 def comparison_table(comparison: Comparison) -> str:
     sizes, bound = comparison.sizes, comparison.solution.bound
     scope = "any algorithm" if bound.scope == "any" else "reduce and broadcast trees"
+    span = " to ".join(dict.fromkeys(map(format_size, (sizes[0], sizes[-1]))))
     lines = [
-        f"{comparison.demand.collective.name} of {' to '.join(dict.fromkeys(map(format_size, (sizes[0], sizes[-1]))))}"
+        f"{comparison.demand.collective.name} of {span}"
         f" on {comparison.topology.name} ({comparison.demand.ranks} GPUs)",
         f"  bound: algbw {bound.algbw_GBps:.6g} GB/s, proven for {scope}",
         "",

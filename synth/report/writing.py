@@ -15,7 +15,7 @@ from synth.results import Solution
 def save_report(
     result: Solution | Comparison, report: Path | str | None = None, *, trace: Path | str | None = None
 ) -> None:
-    """Write the HTML report, the Perfetto trace, or both. Of a comparison, the trace is ours at its largest size."""
+    """Write the HTML report, the Perfetto trace, or both. The trace is of ours, at the largest size."""
     check_destinations(report, trace)
     activity, files = Activity(result if isinstance(result, Solution) else result.solution), {}
     if report:

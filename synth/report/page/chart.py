@@ -112,7 +112,8 @@ class _Frame:
                 **style,
             )
             for size, time_s in curve.times_s.items():
-                about = f"{curve.name}, {format_size(size)}: {duration(time_s)}, {figure(size / time_s / 1e9)} GB/s"
+                about = f"{curve.name}, {format_size(size)}: {duration(time_s)}"
+                about += f", {figure(size / time_s / 1e9)} GB/s"
                 at = {
                     "cx": round(self.x(size), 1),
                     "cy": round(self.y(shares[size]), 1),

@@ -59,8 +59,8 @@ def _tree(activity: Activity, owner: int, moves: list[Transfer]) -> list[_Node]:
     """Parents come before their children."""
     below = defaultdict(list)
     for move in moves:
-        parent, child = (move.dst, move.src) if move.reduce else (move.src, move.dst)
-        below[parent].append(_Node(child, _kind(activity, move)))
+        near, far = (move.dst, move.src) if move.reduce else (move.src, move.dst)
+        below[near].append(_Node(far, _kind(activity, move)))
     nodes = [_Node(owner)]
     for node in nodes:
         node.children = below.pop(node.rank, [])

@@ -73,7 +73,7 @@ def _details(solution: Solution, activity: Activity) -> list[Element]:
     ours = f"synth's schedule at {format_size(activity.prediction.size_bytes)}"
     shown = f"How full each link is during {ours}. A full row is its whole capacity."
     if activity.recorded_share < 0.999:
-        shown += f" The simulator ran {100 * activity.recorded_share:.2g}% of the data, shown here, and extended the steady state."
+        shown += f" This is {100 * activity.recorded_share:.3g}% of the data: the rest repeats its middle."
     notes = [*solution.notes, *activity.topology.assumptions]
     return [
         _section(
@@ -89,13 +89,14 @@ def _details(solution: Solution, activity: Activity) -> list[Element]:
         _section("Timeline", shown, link_timeline(activity), sends_of_one_gpu(activity)),
         _section(
             "The way of one chunk",
-            "Circles are ranks, and data moves from left to right. A branch marked 7\u00d7 stands for seven of its shape.",
+            "Circles are ranks, and data moves from left to right. "
+            "A number beside a branch counts the branches of that shape.",
             chunk_trees(activity),
         ),
         _section(
             "How to read this",
-            "The bound is proven. Every other time and bandwidth is predicted by the simulator, and none is measured. "
-            "algbw is the whole buffer over the time, as in nccl-tests.",
+            "The bound is proven. Every other time and bandwidth is predicted by the simulator, "
+            "and none is measured. algbw is the whole buffer over the time, as in nccl-tests.",
             tag("ul", (tag("li", note) for note in notes), class_="aside"),
         ),
     ]

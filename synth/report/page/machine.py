@@ -98,7 +98,7 @@ def _between(a: Point, b: Point) -> str:
 
 
 class _Contracted:
-    """Classes of devices in columns by their distance from the GPUs, with the fabric's switches on the left."""
+    """Classes of devices in columns by distance from the GPUs, with the fabric's switches on the left."""
 
     def __init__(self, activity: Activity, hot: Bools) -> None:
         self.topology, self.busy, self.hot = activity.topology, activity.busy, hot
