@@ -23,11 +23,11 @@ from synth.topologies import load_topology
 from synth.topologies.edits import edited
 
 TOPOLOGIES = Path(__file__).parent / "testbed_topologies"
-FASTEST_BYTES_PER_S = 12e6  # above this, the host's processors set the pace and not the links
+FASTEST_BYTES_PER_S = 6e6  # above this, the host's processors set the pace and not the links
 SUITE = {
     "two nodes": ("two-nodes.yaml", {}),
     "irregular": ("irregular.yaml", {}),
-    "degraded": ("two-nodes.yaml", {"slow": ["a0:network=0.1"]}),
+    "degraded": ("two-nodes.yaml", {"slow": ["a0:network=0.25"]}),
 }
 HEADER = (
     f"{'machine':<12} {'collective':<14}   size  bound ms  predicted  measured   error   gloo ms  speed-up"
@@ -104,8 +104,8 @@ def report(machines: dict[str, Topology], collectives: tuple[str, ...], trial: T
 @click.option("--topo", metavar="NAME|FILE", help="A small machine. By default, three standard ones in turn.")
 @describing_options
 @click.option("--collective", "collectives", multiple=True, default=["allgather", "allreduce"])
-@click.option("--size", default="2MiB")
-@click.option("--iters", "iterations", default=Trial.iterations, help="Timed calls; the median counts.")
+@click.option("--size", default="4MiB")
+@click.option("--iters", "iterations", default=3, help="Timed calls; the median counts.")
 @click.option("--slices", type=int, help="Depth of pipelining. By default it is chosen by size.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 def main(
@@ -119,7 +119,8 @@ def main(
 ) -> None:
     """Measure synthesized plans beside gloo's own collectives, on rate-limited links. Needs root."""
     try:
-        trial = Trial((parse_size(size),), iterations=iterations, slices=slices, baseline=True)
+        # gloo's own collectives can take minutes on slow links.
+        trial = Trial((parse_size(size),), iterations=iterations, slices=slices, baseline=True, timeout_s=900)
         if topo is not None:
             machines = {Path(topo).stem: slowed_down(load_topology(topo, **options))}
         elif any(options.values()):

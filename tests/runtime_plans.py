@@ -1,15 +1,49 @@
 """Plans for the executor's tests."""
 
+import functools
 import random
+from itertools import pairwise
 
 import numpy as np
 
+import synth
 from synth.model.certificate import Certificate
 from synth.model.collective import NOBODY, Demand, Shape
 from synth.model.plan import Plan, SizedSchedule
+from synth.model.plan_document import plan_to_json
 from synth.model.routes import Routing
 from synth.model.schedule import Schedule, Symmetry, Transfer
 from synth.model.topology_document import topology_from_document
+
+
+def two_nodes(per_node):
+    gpus = [f"{node}{k}" for node in "ab" for k in range(per_node)]
+    links = [{"from": gpu, "to": gpu[0], "bandwidth": "300GB/s", "kind": "fabric"} for gpu in gpus]
+    links += [{"from": gpu, "to": "net", "bandwidth": "25GB/s", "kind": "network"} for gpu in gpus]
+    return topology_from_document({"gpus": gpus, "switches": ["a", "b", "net"], "links": links})
+
+
+def random_graph(ranks, seed):
+    rng = random.Random(seed)
+    pairs = {(rng.randrange(rank), rank) for rank in range(1, ranks)}
+    pairs |= {tuple(sorted(rng.sample(range(ranks), 2))) for _ in range(ranks // 2)}
+    links = [
+        {"from": a, "to": b, "bandwidth": f"{rng.choice([5, 10, 25, 50])}GB/s"} for a, b in sorted(pairs)
+    ]
+    return topology_from_document({"gpus": list(range(ranks)), "links": links})
+
+
+@functools.cache
+def solved(topology, collective):
+    """The solver's plan. A rooted collective has root 1, so that a root taken for 0 shows."""
+    root = 1 if Demand.named(collective, 2).collective.rooted else None
+    return synth.solve(topology, collective, size="1MiB", target="plan", root=root).plan
+
+
+def saved(plan, folder, name=None):
+    path = folder / f"{name or plan.demand.collective.name}.plan.json"
+    path.write_text(plan_to_json(plan))
+    return path
 
 
 def plan_of(*schedules, limits=(2**40,)):
@@ -35,7 +69,7 @@ def schedule_of(collective, ranks, shares, transfers, root=None):
 
 
 def tangled_plan(collective, ranks, seed):
-    """Each phase cuts each shard anew and sends every piece along a random tree: right, but never sensible."""
+    """Each phase cuts each shard anew and sends every piece along a random tree: right, but not sensible."""
     rng = random.Random(seed)
     demand = Demand.named(collective, ranks)
     if demand.collective.rooted:
@@ -48,7 +82,7 @@ def tangled_plan(collective, ranks, seed):
     for owner, peer in demand.shards():
         for phase, shape in enumerate(demand.collective.phases):
             cuts = sorted({0, shares[owner], rng.randint(0, shares[owner]), rng.randint(0, shares[owner])})
-            for first, stop in zip(cuts, cuts[1:], strict=False):
+            for first, stop in pairwise(cuts):
                 for number, src, dst in _hops(shape, owner, peer, ranks, rng):
                     transfers.append(
                         (
@@ -71,7 +105,7 @@ def _hops(shape, owner, peer, ranks, rng):
     rng.shuffle(others)
     if peer != NOBODY:
         path = [owner, *others[: rng.randrange(3)], peer]
-        return [(number, *pair) for number, pair in enumerate(zip(path, path[1:], strict=False))]
+        return [(number, *pair) for number, pair in enumerate(pairwise(path))]
     depth, edges = {owner: 0}, []
     for child in others:
         parent = rng.choice(list(depth))

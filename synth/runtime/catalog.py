@@ -36,7 +36,7 @@ class RankPlan:
     def _program(self, part_elements: int, element_bytes: int) -> Program:
         size_bytes = part_elements * element_bytes * self.demand.parts
         entry = self.plan.for_size(size_bytes)
-        slices = self._slices or count_slices(entry.schedule, size_bytes, self.plan.certificate.bytes_per_s)
+        slices = self._slices or count_slices(entry.schedule, size_bytes, self.plan.certificate)
         return bundle(pipeline(self._lowered[entry], part_elements, element_bytes, slices), element_bytes)
 
 

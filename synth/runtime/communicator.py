@@ -15,6 +15,7 @@ from synth.runtime.reductions import OpLike
 from synth.runtime.request import Operand, Request
 
 SUM = dist.ReduceOp.SUM
+BACKENDS = {"cpu": "gloo", "cuda": "nccl"}  # gloo has no send or receive for CUDA tensors
 
 
 class Communicator:
@@ -35,14 +36,17 @@ class Communicator:
                 "this process is not a member of the group: make the Communicator on members only"
             )
         self.rank, self.size = self.group.rank(), self.group.size()
-        self._backends = dict(entry.split(":") for entry in dist.get_backend_config(self.group).split(","))
+        backends = dist.get_backend_config(self.group).split(",")
+        self._device_types = [kind for kind, backend in BACKENDS.items() if f"{kind}:{backend}" in backends]
+        if not self._device_types:
+            raise InputError("the process group's backend must be gloo or nccl")
         self._lane = lane_of(self.group)
         self._agreed: deque[str] = deque(maxlen=CACHED_SIZES)
         try:
             note: str | SynthError = self._load(plans, slices)
         except SynthError as error:
             note = error
-        agree(note, "their plans", self.group, torch.device("cpu" if "cpu" in self._backends else "cuda"))
+        agree(note, "their plans", self.group, torch.device(self._device_types[0]))
 
     def _load(self, plans: Sequence[PlanSource], slices: int | None) -> str:
         """Lower this rank's part of the plans, and return their identity."""
@@ -67,11 +71,10 @@ class Communicator:
         async_op: bool = False,
     ) -> Work | None:
         """Any collective, on buffers laid out as NCCL's. `root` is a rank of the group, not a global one."""
-        self._lane.check()
+        self._lane.admit()
         request = Request.of(self._parts[self._catalog.find(collective, root)], output, input, op)
         device, signature = request.device, request.signature
-        backend = self._backends.get(device.type)
-        if backend is None or (backend == "gloo" and device.type != "cpu"):
+        if device.type not in self._device_types:
             raise InputError(
                 f"this group cannot send {device.type} tensors: use gloo for CPUs and nccl for GPUs"
             )

@@ -1,15 +1,19 @@
 """The order of calls on a process group. Messages carry no tags, so two calls must never interleave."""
 
 import concurrent.futures
+import threading
 import weakref
 
 import torch
 import torch.distributed as dist
 
+from synth.model.errors import InputError
 from synth.runtime.call import Call, Workspace
 from synth.runtime.errors import CommunicationError, first_line
 from synth.runtime.request import Request
 from synth.runtime.transport import drive
+
+THREAD_NAME = "synth-lane"
 
 
 class Work:
@@ -36,12 +40,18 @@ class Lane:
 
     def __init__(self) -> None:
         self._workspace = Workspace()
-        self._thread = concurrent.futures.ThreadPoolExecutor(1, "synth")
+        self._thread = concurrent.futures.ThreadPoolExecutor(1, THREAD_NAME)
         self._latest: concurrent.futures.Future[None] | None = None
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
         self._failure: str | None = None
 
-    def check(self) -> None:
+    def admit(self) -> None:
+        """Raise unless a new call may be made."""
+        if threading.current_thread().name.startswith(THREAD_NAME):
+            raise InputError("a call from the callback of another call's future would wait for itself")
+        self._check_intact()
+
+    def _check_intact(self) -> None:
         """After a call stopped half-way, its messages could be taken for those of the next."""
         if self._failure is not None:
             raise CommunicationError(
@@ -86,7 +96,7 @@ class Lane:
             future.set_result(request.outputs or request.inputs)
 
     def _execute(self, request: Request, group: dist.ProcessGroup) -> None:
-        self.check()
+        self._check_intact()
         try:
             with torch.inference_mode():
                 drive(Call(request, self._workspace), group)

@@ -104,9 +104,9 @@ def _row(bench: _Bench, trial: Trial, part_elements: int) -> Row:
         for rank, device in bench.devices.items()
     ]
     reference = bench.reference(expected, data)
-    reference()
+    reference()  # which also warms it up
     apart, together = (_timing(bench, trial, expected, data, in_place) for in_place in (False, True))
-    baseline_s = _median_s(bench, trial, reference) if trial.baseline else None
+    baseline_s = _median_s(bench, reference, 0, trial.iterations) if trial.baseline else None
     return Row(part_elements * demand.parts * dtype.itemsize, apart, together, baseline_s)
 
 
@@ -118,7 +118,7 @@ def _timing(bench: _Bench, trial: Trial, expected: Tensors, data: Tensors, in_pl
     ]
     outputs, inputs = ([pair[side] for pair in pairs] for side in (0, 1))
     action = bench.bind(outputs, inputs)
-    time_s = _median_s(bench, trial, action)
+    time_s = _median_s(bench, action, trial.warmup, trial.iterations)
     for output, input, result, given in zip(outputs, inputs, expected, data, strict=True):
         output.copy_(result == 0)  # wrong in every element
         input.copy_(given)
@@ -138,17 +138,17 @@ def _buffers(rank: int, result: torch.Tensor, given: torch.Tensor, in_place: boo
     return [whole if len(like) == len(whole) else whole.split(len(like))[rank] for like in (result, given)]
 
 
-def _median_s(bench: _Bench, trial: Trial, action: Action) -> float:
+def _median_s(bench: _Bench, action: Action, warmup: int, iterations: int) -> float:
     """Ranks start each call together, and it takes as long as the slowest of them."""
     times_s = []
-    for _ in range(trial.warmup + trial.iterations):
+    for _ in range(warmup + iterations):
         bench.combine([0.0], dist.ReduceOp.MAX)
         _drain(bench)
         start = time.perf_counter()
         action()
         _drain(bench)
         times_s.append(time.perf_counter() - start)
-    return statistics.median(bench.combine(times_s[trial.warmup :], dist.ReduceOp.MAX))
+    return statistics.median(bench.combine(times_s[warmup:], dist.ReduceOp.MAX))
 
 
 def _drain(bench: _Bench) -> None:

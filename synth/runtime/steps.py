@@ -10,6 +10,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from synth.model.certificate import Certificate
 from synth.model.schedule import Schedule
 from synth.runtime.lowering import Buffer, Kind, Lowered, Place
 
@@ -17,7 +18,8 @@ ALIGNMENT_BYTES = 16  # the widest load of a GPU thread
 MIN_MESSAGE_BYTES = 4096
 MAX_SLICES = 1024
 SLICES_PER_ROUND_FOR_SLACK = 4
-STEP_COST_S, MESSAGE_COST_S = 100e-6, 50e-6  # the host's time to issue a group, and each entry of it
+STEP_COST_S, MESSAGE_COST_S = 100e-6, 20e-6  # the host's time to issue a group, and each entry of it
+STEP_HEADER_BYTES = 512  # notices, headers and acknowledgements on a link
 
 
 class Span(NamedTuple):
@@ -63,16 +65,20 @@ class Program:
     scratch_elements: int
 
 
-def count_slices(schedule: Schedule, size_bytes: int, bytes_per_s: float) -> int:
-    """Balance the time to fill the pipeline, which falls with more slices, against the cost of messages."""
+def count_slices(schedule: Schedule, size_bytes: int, certificate: Certificate) -> int:
+    """Balance the time to fill the pipeline, which falls with more slices, against the cost of a step.
+
+    A step costs time on the host, and headers on the slowest of the links that set the bound.
+    """
     transfers = schedule.transfers
-    if not transfers or not bytes_per_s:
+    if not transfers or not certificate.bytes_per_s:
         return 1
-    fill_s = (len({transfer.round for transfer in transfers}) - 1) * size_bytes / bytes_per_s
+    fill_s = (len({transfer.round for transfer in transfers}) - 1) * size_bytes / certificate.bytes_per_s
     messages = 2 * len(transfers) * len(schedule.symmetry) / schedule.demand.ranks
-    best = math.sqrt(fill_s / (STEP_COST_S + MESSAGE_COST_S * messages))
+    slowest = certificate.topology.capacity[certificate.weights > 0].min(initial=math.inf)
+    best = math.sqrt(fill_s / (STEP_COST_S + MESSAGE_COST_S * messages + STEP_HEADER_BYTES / slowest))
     longest_bytes = max(transfer.chunks for transfer in transfers) * size_bytes // schedule.chunks
-    return max(1, int(min(best, longest_bytes // MIN_MESSAGE_BYTES, MAX_SLICES)))
+    return max(1, round(min(best, longest_bytes // MIN_MESSAGE_BYTES, MAX_SLICES)))
 
 
 def pipeline(lowered: Lowered, part_elements: int, element_bytes: int, slices: int) -> Program:

@@ -1,0 +1,221 @@
+"""What the ranks of the distributed tests do. Each job runs on every rank, and returns plain data."""
+
+import functools
+import hashlib
+import itertools
+import json
+import os
+import signal
+import threading
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from runtime_cases import buffers, case, same
+from torch.nn.parallel import DistributedDataParallel
+
+from synth.model.errors import SynthError
+from synth.runtime import Communicator, allreduce_hook
+from synth.runtime.membership import join_group, loopback_environment
+
+
+def wrong_cases(paths, slices, cases, device):
+    """The cases, each (length, in place, dtype, op), in which this rank's output is not the right one."""
+    communicator, wrong = Communicator(*paths, slices=slices), []
+    rank = communicator.rank
+    for plan, (length, in_place, dtype, op) in itertools.product(communicator.plans, cases):
+        name = plan.demand.collective.name
+        given, right = case(name, communicator.size, plan.demand.root, length, getattr(torch, dtype), op)
+        output, input = buffers(rank, given[rank], right[rank], in_place, device)
+        communicator.run(name, output, input, op)
+        if not same(output, right[rank]) or not (in_place or same(input, given[rank])):
+            wrong.append([name, length, in_place, dtype, op])
+    return wrong
+
+
+def allreduce_bits(path, device):
+    tensor = torch.randn(10_007, generator=torch.Generator().manual_seed(dist.get_rank())) * 10.0 ** (
+        dist.get_rank() % 4
+    )
+    stock = tensor.clone()
+    dist.all_reduce(stock)
+    Communicator(path, slices=3).all_reduce(tensor)
+    assert torch.allclose(tensor, stock, rtol=1e-5, atol=1e-2)
+    return hashlib.sha256(tensor.numpy().tobytes()).hexdigest()
+
+
+def under_nccl_rules(paths, slices, cases, device):
+    """Every group blocks until all of it is over, and answers with one request, as NCCL's does."""
+    real, log, inside = dist.batch_isend_irecv, [], []
+
+    class Done:
+        def wait(self):
+            return True
+
+    def blocking_group(operations):
+        assert all(entry.tag == 0 and entry.tensor.is_contiguous() for entry in operations)
+        spans = [
+            (e.tensor.data_ptr(), e.tensor.data_ptr() + e.tensor.nbytes, e.op is dist.irecv)
+            for e in operations
+        ]
+        for a, b in itertools.combinations(spans, 2):
+            assert not (a[2] or b[2]) or a[1] <= b[0] or b[1] <= a[0], "a receive overlaps another operation"
+        log.extend([entry.op is dist.isend, entry.peer, entry.tensor.nbytes] for entry in operations)
+        inside.append(True)
+        for request in real(operations):
+            request.wait()
+        inside.pop()
+        return [Done()]
+
+    def only_in_groups(method):
+        def guarded(*arguments):
+            assert inside, "a send or receive outside a group"
+            return method(*arguments)
+
+        return guarded
+
+    dist.batch_isend_irecv = blocking_group
+    dist.ProcessGroup.send, dist.ProcessGroup.recv = map(
+        only_in_groups, (dist.ProcessGroup.send, dist.ProcessGroup.recv)
+    )
+    return wrong_cases(paths, slices, cases, device), log
+
+
+def against_torch(paths, device):
+    """Every method beside torch's function of the same name, on two groups of scattered ranks at once."""
+    memberships = ([0, 3, 4], [1, 2, 5])
+    group, _ = dist.new_subgroups_by_enumeration(memberships)
+    root = dist.get_global_rank(group, 1)
+    ours, at_root = Communicator(*paths, group=group), dist.get_rank() == root
+    calls = {
+        "all_reduce": lambda one, many: (one, dist.ReduceOp.MAX),
+        "all_gather": lambda one, many: (list(many), one),
+        "all_gather_into_tensor": lambda one, many: (many.view(-1, 5), one),
+        "reduce_scatter_tensor": lambda one, many: (one, many.view(-1, 5)),
+        "all_to_all_single": lambda one, many: (many, many + 1),
+        "broadcast": lambda one, many: (one, root),
+        "reduce": lambda one, many: (one if at_root else one.clone(), root),
+        "gather": lambda one, many: (one, list(many) if at_root else None, root),
+        "scatter": lambda one, many: (one, list(many) if at_root else None, root),
+    }
+    differing = []
+    for name, arguments in calls.items():
+        mine = torch.randint(1000, (4, 7, 5), generator=torch.Generator().manual_seed(dist.get_rank()))
+        stock = mine.clone()
+        getattr(ours, name)(*arguments(mine[0], mine[1:]))
+        getattr(dist, name)(*arguments(stock[0], stock[1:]), group=group)
+        differing += [name] * (not torch.equal(mine, stock))
+    return differing
+
+
+def overlapped(paths, device):
+    """Two communicators on one group, with calls in flight while torch's own and a blocking one run."""
+    first, second = (Communicator(path, slices=3) for path in paths)
+    rank, ranks = first.rank, first.size
+    sums = [torch.full((5000,), float(rank + k)) for k in range(4)]
+    gathered = [torch.zeros(ranks * 100) for _ in range(5)]
+    works = []
+    for k in range(4):
+        works.append(first.all_reduce(sums[k], async_op=True))
+        works.append(second.all_gather(gathered[k], torch.full((100,), float(rank * k)), async_op=True))
+        dist.all_reduce(torch.ones(3))
+    second.all_gather(gathered[4], torch.full((100,), float(rank * 4)))
+    assert all(work.wait() and work.is_completed() for work in works)
+    # Rank 0 adds its callback before the others start, so the callback is sure to run on the lane's thread.
+    if rank == 0:
+        future = first.all_reduce(torch.ones(5000), async_op=True).get_future()
+        nested = future.then(lambda _: _error_of(lambda: first.all_reduce(torch.ones(5000))))
+    dist.barrier()
+    if rank == 0:
+        assert "callback" in nested.wait()[1]
+    else:
+        first.all_reduce(torch.ones(5000))
+    return [tensor.unique().tolist() for tensor in sums], [tensor[::100].tolist() for tensor in gathered]
+
+
+def _model():
+    torch.manual_seed(0)
+    layers = [torch.nn.Linear(16, 64), torch.nn.Tanh(), torch.nn.Linear(64, 64), torch.nn.Tanh()]
+    return torch.nn.Sequential(*layers, torch.nn.Linear(64, 1))
+
+
+def _train(model, steps):
+    optimizer, losses = torch.optim.SGD(model.parameters(), lr=0.05), []
+    inputs = torch.randn(32, 16, generator=torch.Generator().manual_seed(dist.get_rank()))
+    for _ in range(steps):
+        loss = torch.nn.functional.mse_loss(model(inputs), inputs[:, :3].sum(1, keepdim=True))
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.item())
+    return losses
+
+
+def ddp_losses(path, device):
+    stock, hooked = (DistributedDataParallel(_model(), bucket_cap_mb=0.004) for _ in range(2))
+    hooked.register_comm_hook(Communicator(path), allreduce_hook)
+    batches = _count_batches()
+    return _train(stock, 8), _train(hooked, 8), len(batches)
+
+
+def _count_batches():
+    real, batches = dist.batch_isend_irecv, []
+    dist.batch_isend_irecv = lambda operations: batches.append(None) or real(operations)
+    return batches
+
+
+def _error_of(action):
+    try:
+        action()
+    except (SynthError, RuntimeError) as error:
+        return [type(error).__name__, str(error)]
+    return None
+
+
+def refusals(situations, good, device):
+    """The error in each situation, which gives every rank a path, and in a call on which ranks differ."""
+    batches, rank = _count_batches(), dist.get_rank()
+    errors = {
+        name: _error_of(lambda paths=paths: Communicator(paths[rank])) for name, paths in situations.items()
+    }
+    communicator = Communicator(good)
+    errors["lengths"] = _error_of(lambda: communicator.all_reduce(torch.ones(8 + (rank == 2))))
+    moved, tensor = len(batches), torch.ones(8)
+    communicator.all_reduce(tensor)
+    return errors, moved, tensor.tolist()
+
+
+def lose_a_rank(path, how):
+    """The last rank drops out during a call. The others give the errors of that call and the next."""
+    dist.barrier()
+    # Only a stall may take until the timeout. A death must get round long before it.
+    group = dist.new_group(timeout=timedelta(seconds=3 if how == "stalls" else 600))
+    communicator, tensor = Communicator(path, group=group, slices=4), torch.ones(4000)
+    act = functools.partial(communicator.all_reduce, tensor)
+    if how == "dies training":
+        model = DistributedDataParallel(_model())
+        model.register_comm_hook(communicator, allreduce_hook)
+        act = functools.partial(_train, model, 1)
+    act()
+    act()
+    dist.barrier()
+    if communicator.rank == communicator.size - 1:
+        real, count = dist.batch_isend_irecv, itertools.count()
+        drop_out = threading.Event().wait if how == "stalls" else lambda: os.kill(os.getpid(), signal.SIGKILL)
+        dist.batch_isend_irecv = lambda operations: drop_out() if next(count) else real(operations)
+    return _error_of(act), _error_of(lambda: communicator.all_reduce(tensor))
+
+
+def survive(path, how, rank, folder, results):
+    """A rank with no supervisor, so that the others outlive its death."""
+    os.environ.update(loopback_environment())
+    torch.set_num_threads(1)
+    join_group("gloo", rank, 60, store=dist.FileStore(str(folder / "store"), 4), rank=rank, world_size=4)
+    results.send_bytes(json.dumps(lose_a_rank(path, how)).encode())
+    threading.Event().wait()
+
+
+def die_on_rank_1(device):
+    if dist.get_rank() == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+    threading.Event().wait()
