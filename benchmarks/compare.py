@@ -21,7 +21,6 @@ from synth.report.comparison_table import figure
 from synth.report.page.chart import curves_of, size_chart
 
 SIZES = [2**10 * 32**k for k in range(5)]
-TIME_LIMIT_S = 120
 GENERATED = re.compile(r"(?<=<!-- generated -->\n).*(?=<!-- end of generated -->)", re.DOTALL)
 
 
@@ -46,14 +45,7 @@ CASES = (
 def run(case: Case, step_factor: int) -> Comparison:
     print(*case, file=sys.stderr)
     sizes = (SIZES[0], SIZES[-1])
-    return synth.compare(
-        case.topo,
-        case.collective,
-        nodes=case.nodes,
-        sizes=sizes,
-        step_factor=step_factor,
-        time_limit=TIME_LIMIT_S,
-    )
+    return synth.compare(case.topo, case.collective, nodes=case.nodes, sizes=sizes, step_factor=step_factor)
 
 
 def chart(case: Case) -> str:

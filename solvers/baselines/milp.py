@@ -17,7 +17,7 @@ _BUNDLED = "PULP_CBC_CMD"
 
 @dataclass(frozen=True)
 class Outcome:
-    """`values` is empty if nothing was found. Unless `closed`, the time limit stopped the solver."""
+    """`values` is empty if nothing was found. Unless `closed`, the solver stopped early."""
 
     values: list[float]
     closed: bool
@@ -86,6 +86,8 @@ class Milp:
         try:
             problem.solve(_solver(solver, timeLimit=max(seconds, 0.1), gapRel=gap, warmStart=bool(start)))
         except pulp.PulpSolverError as error:
+            if start:  # CBC can crash when its time runs out before it has taken in the start
+                return Outcome([], closed=False)
             raise NoScheduleError(f"{solver} failed: {error}") from None
         found = problem.sol_status in (pulp.LpSolutionOptimal, pulp.LpSolutionIntegerFeasible)
         return Outcome(

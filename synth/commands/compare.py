@@ -51,7 +51,7 @@ def compare(topology: Topology, out: Path | None, as_json: bool, as_csv: bool, *
     """Compare ours with TACCL, NCCL's algorithms and given files.
 
     Every entry goes through the same verifier and simulator. --time-limit is for one entry at one
-    size, and without it a baseline gets 60 s.
+    size, and without it a baseline gets 120 s.
     """
     # Loaded here, so that the other commands start no later for them.
     from synth.comparison.compare import compare as run_comparison

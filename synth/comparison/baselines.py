@@ -30,8 +30,8 @@ from synth.verification import require_sound
 
 log = logging.getLogger(__name__)
 
-DEFAULT_SECONDS = 60.0
-_MILP_SHARE, _SEARCH_SHARE = 0.25, 0.7  # of the time limit; the rest is for writing and verifying
+DEFAULT_SECONDS = 120.0
+_MILP_SHARE, _SEARCH_SHARE = 0.15, 0.5  # of the time limit; the rest is for writing and verifying
 _GATHERS = ("allgather", "reducescatter", "allreduce")
 _STATUSES: dict[type, Status] = {NotApplicableError: Status.NOT_APPLICABLE, OutOfTimeError: Status.TIMED_OUT}
 
@@ -140,7 +140,7 @@ class _Trial:
             found = self.taccl.at(size_bytes)
             forms = [each.schedule for each in found]
             if not all(each.closed for each in found):
-                notes.append(f"{self.bench.solver} reached its time limit, and its best solution was taken")
+                notes.append(f"{self.bench.solver} stopped short of a proof, and the best solution was taken")
         fit = best_fit(self._workshop, forms, size_bytes, deadline)
         notes += ["the time limit cut its tuning short"] * deadline.cut_in
         if fit.misfit:

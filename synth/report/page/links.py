@@ -28,14 +28,14 @@ from synth.report.page.markup import (
 )
 
 _MOST_CLASSES = 14
-_MOST_ROWS = 24
+_MOST_ROWS = 20
 _MOST_PEERS = 16
 _BINS = 240
 _LEFT, _RIGHT = 290, WIDTH - 30
 
 
 def link_use(activity: Activity) -> Iterator[Element]:
-    """Links of one role and rate that are equally busy share a row."""
+    """Links of one role and rate share a row, unless only some set the bound."""
     classes = _classes(activity.orbits)
     used = [members for members in classes if members[0].busy or members[0].sets_bound]
     yield table(
@@ -51,9 +51,7 @@ def link_use(activity: Activity) -> Iterator[Element]:
 def _classes(orbits: list[Orbit]) -> list[list[Orbit]]:
     classes = defaultdict(list)
     for orbit in orbits:
-        classes[
-            orbit.role, orbit.kind, orbit.bytes_per_s, round(orbit.busy, 2), not orbit.busy, orbit.sets_bound
-        ].append(orbit)
+        classes[orbit.role, orbit.kind, orbit.bytes_per_s, not orbit.busy, orbit.sets_bound].append(orbit)
     return list(classes.values())
 
 
@@ -73,7 +71,10 @@ def _use_row(activity: Activity, members: list[Orbit]) -> Element:
         tag("code", short(_name(activity, first), 48)),
         rate(first.bytes_per_s),
         f"{_count(members):,}",
-        [tag("span", bar, class_="meter"), tag("b", f"{first.busy:.0%}")],
+        [
+            tag("span", bar, class_="meter"),
+            tag("b", " to ".join(dict.fromkeys(f"{orbit.busy:.0%}" for orbit in (members[-1], first)))),
+        ],
     )
 
 

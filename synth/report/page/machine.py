@@ -1,6 +1,6 @@
 """The machine with its bottleneck marked: contracted to its orbits, and one host in full."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import replace
 from xml.etree.ElementTree import Element, fromstring
@@ -15,7 +15,7 @@ from synth.report.page.markup import HOT, LINK_COLOURS, MUTED, key, label, rate,
 from synth.report.topology_svg import Point, topology_svg
 from synth.solvers.rings import hosts_of
 
-_MOST_CLASSES = 20
+_MOST_CLASSES = 14
 _MOST_DRAWN_GPUS = 24
 _MOST_DRAWN_LINKS = 600
 _CARD_WIDTH, _CARD_HEIGHT, _PITCH = 104, 46, 76
@@ -44,12 +44,15 @@ def _bottleneck_links(activity: Activity) -> Bools:
 
 
 def _drawn_part(topology: Topology, hosts: list[list[int]], hot: Bools) -> Topology | None:
-    """The host with most of the bottleneck, and what it is cabled to. None if that is too much to draw."""
+    """The host with the most or slowest of the bottleneck, and what it is cabled to. None if too large."""
     inner = defaultdict(set)
     for link in topology.links:
         if link.kind is not LinkKind.NETWORK:
             inner[link.src].add(link.dst)
-    heat = Counter(end for k in np.flatnonzero(hot) for end in (topology.links[k].src, topology.links[k].dst))
+    heat: dict[int, float] = defaultdict(float)
+    for link in (topology.links[k] for k in np.flatnonzero(hot)):
+        for end in (link.src, link.dst):
+            heat[end] += 1 / link.bytes_per_s
     members = max((_closure(host, inner) for host in hosts), key=lambda part: sum(heat[v] for v in part))
     links = [link for link in topology.links if link.src in members or link.dst in members]
     kept = sorted({*members, *(end for link in links for end in (link.src, link.dst))})
@@ -123,17 +126,21 @@ class _Contracted:
         return [column - min(signed) for column in signed]
 
     def _classes(self) -> list[int]:
-        """Split classes by their links for as long as they stay few enough to draw."""
-        links = self.topology.links
-        colour = _numbered(zip(self.column, (vertex.kind for vertex in self.topology.vertices), strict=True))
-        while True:
-            wiring = (
-                sorted((links[k].bytes_per_s, out, colour[far]) for k, far, out in ends) for ends in self.ends
-            )
-            finer = _numbered(zip(colour, map(tuple, wiring), strict=True))
-            if max(finer) == max(colour) or max(finer) >= _MOST_CLASSES:
-                return colour
-            colour = finer
+        """The finest that can be drawn: alike through and through, by their own links, or by kind."""
+        vertices = self.topology.vertices
+        steps = [_numbered(zip(self.column, (vertex.kind for vertex in vertices), strict=True))]
+        while max(steps[-1]) < _MOST_CLASSES and (finer := self._split(steps[-1])) != steps[-1]:
+            steps.append(finer)
+        return next(
+            (classes for classes in (steps[-1], *steps[1:2]) if max(classes) < _MOST_CLASSES), steps[0]
+        )
+
+    def _split(self, colour: list[int]) -> list[int]:
+        rates = self.topology.capacity
+        wiring = (
+            sorted((rates[k], self.hot[k], out, colour[far]) for k, far, out in ends) for ends in self.ends
+        )
+        return _numbered(zip(colour, map(tuple, wiring), strict=True))
 
     def _places(self) -> dict[int, Point]:
         """In each column, the busiest class is on top."""
@@ -180,7 +187,7 @@ class _Contracted:
             [(y - _CARD_HEIGHT / 2 - 28, f"{rates}, {busy}")] if a == b else [(y - 12, rates), (y + 12, busy)]
         )
         style = {"fill": HOT if hot else MUTED, "class_": "halo", "font_size": 11}
-        shown = hot or (busiest and a[1] == b[1])
+        shown = (hot or busiest) and a[1] == b[1]
         return path, [label(x, at, text, "middle", **style) for at, text in texts if shown]
 
     def _card(self, members: list[int], x: float, y: float) -> Element:
