@@ -151,9 +151,11 @@ class _RankLowering:
         ]
         if target.one_sided:
             scratch = int(min(target.max_scratch_ratio * self.schedule.chunks, UNLIMITED))
+            landed = self.scratch + self.spared
+            fits = f"{target.max_buffer_bytes * self.schedule.chunks // max(landed, 1) >> 20}MiB"
             limits += [
                 (most_operations(blocks), target.max_steps, "operations in one thread block"),
-                (self.scratch + self.spared, scratch, "chunks of scratch within 32-bit offsets at this size"),
+                (landed, scratch, f"chunks of scratch, which 32-bit offsets reach in calls up to {fits},"),
             ]
         else:
             limits.insert(0, (max(steps), target.max_steps, "steps in one thread block"))

@@ -37,7 +37,7 @@ def to_plan_json(program: Program, target: Target, hosts: Sequence[Sequence[int]
         "use_double_scratch_buffer": False,
         "num_threads_per_block": 1024,
         "buffer_alignment": target.alignment_bytes,
-        "min_message_size": program.min_bytes,
+        "min_message_size": min(program.min_bytes, target.max_min_bytes),
         "max_message_size": program.max_bytes,
     }
     return f'{json.dumps(header)[:-1]}, "gpus": [\n{body}\n]}}\n'

@@ -3,7 +3,6 @@
 The file gives the order of the GPUs in one host. NCCL applies it to every host, and joins them in rank order.
 """
 
-import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -66,7 +65,8 @@ class RingGraph:
     ) -> None:
         self.topology, self.numbering = topology, numbering
         # One channel cannot fill a fast ring or use two NICs, so rings are repeated.
-        wanted = math.ceil(bytes_per_s / len(orders) / block_bytes_per_s(topology) - 1e-6)
+        wanted = round(bytes_per_s / len(orders) / block_bytes_per_s(topology))
+        wanted += wanted % 2 * (wanted > 1)  # a spare channel costs less than a missing one
         copies = max(1, min(max(wanted, *map(len, numbering.own_nics)), _MOST_CHANNELS // len(orders)))
         self.orders, self.exits = list(orders) * copies, list(exits) * copies
         self.channel_GBps = bytes_per_s / len(self.orders) / 1e9

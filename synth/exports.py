@@ -48,16 +48,13 @@ def within_reach(windows: list[Window], request: Request) -> list[Window]:
     return [Window(window.choice, start, end) for (start, window), end in zip(kept, ends, strict=True)]
 
 
-def export(window: Window, request: Request, topology: Topology | None = None) -> tuple[Export, ...]:
-    """An MSCCL++ plan names the kind of each channel, so none is written without the topology."""
+def export(window: Window, request: Request, topology: Topology) -> tuple[Export, ...]:
     target, files = request.target, []
-    if not target.exports or (target.one_sided and topology is None):
-        return ()
-    for in_place in request.in_place:
+    for in_place in request.in_place if target.exports else ():
         program = _program(window, request, in_place)
         stem = program.name.removeprefix("synth-")
         scratch_chunks = max(gpu.scratch_chunks for gpu in program.gpus.values())
-        if target.one_sided and topology:
+        if target.one_sided:
             name, text = f"{stem}.mscclpp.json", to_plan_json(program, target, hosts_of(topology))
         else:
             # A loader that scans a folder parses every file in it, so those files get one to themselves.

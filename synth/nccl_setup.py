@@ -25,11 +25,8 @@ def nccl_setup(topology: Topology, routes: Routes) -> Setup:
         notes.append(f"There is no {_GRAPH}: {error}.")
         rings = pack_rings(topology, routes)
     else:
-        files.append(
-            _graph(
-                RingGraph(topology, numbering, rings.orders, rings.exits, rings.bytes_per_s), routes, hosts
-            )
-        )
+        graph = RingGraph(topology, numbering, rings.orders, rings.exits, rings.bytes_per_s)
+        files.append(_graph(graph, routes, hosts))
         variables, advice = _nic_settings(numbering)
         notes += [
             f"{_GRAPH} binds every communicator of a process: each must hold all GPUs of its hosts.",
@@ -38,7 +35,7 @@ def nccl_setup(topology: Topology, routes: Routes) -> Setup:
     if rings:
         files.append(_tuner(topology, routes, hosts, rings))
         notes.append(
-            f"{_TUNER} is read by NCCL's example plugin: build plugins/tuner/example and set NCCL_TUNER_PLUGIN."
+            f"{_TUNER} needs NCCL's example plugin: build plugins/tuner/example and set NCCL_TUNER_PLUGIN."
             " It overrules NCCL's own choice, NVLS included, so measure with and without it."
         )
     else:
@@ -54,8 +51,9 @@ def _rings_of_one_host(topology: Topology, routes: Routes, hosts: Hosts) -> Ring
 
 
 def _graph(graph: RingGraph, routes: Routes, hosts: Hosts) -> Companion:
-    total = graph.channel_GBps * len(graph.orders)
-    description = f"{len(graph.orders)} rings, whose links allow a busbw of {total:.6g} GB/s"
+    count = len(graph.orders)
+    total = graph.channel_GBps * count
+    description = f"{count} ring{'s' * (count > 1)}, whose links allow a busbw of {total:.6g} GB/s"
     return Companion(_GRAPH, graph.to_xml(routes, hosts), "NCCL_GRAPH_FILE", description)
 
 

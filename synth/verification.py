@@ -85,7 +85,9 @@ def check_content(content: bytes, target: Target | None, routes: Routes | None =
         )
     document = parse_json(content)
     if is_mscclpp_plan(document):
-        return _check_mscclpp(document, target or MSCCLPP)
+        if b"\0" in content[:4]:
+            faults.add("rejected", "the executor reads only UTF-8: save the file as UTF-8")
+        return _check_mscclpp(document, target or MSCCLPP, faults)
     try:
         loaded = from_document(document)
     except FaultyFileError as error:
@@ -100,10 +102,9 @@ def check_content(content: bytes, target: Target | None, routes: Routes | None =
     return Checked(loaded, None, faults)
 
 
-def _check_mscclpp(document: dict[str, Any], target: Target) -> Checked:
+def _check_mscclpp(document: dict[str, Any], target: Target, faults: Faults) -> Checked:
     if not target.one_sided:
         raise InputError(f"this is an MSCCL++ plan, which {target.name} cannot load: leave out --target")
-    faults = Faults()
     plan = read_plan(document, target, faults)
     return Checked(plan, target, faults, tuple(check_mscclpp(plan, faults)))
 

@@ -198,9 +198,12 @@ class _Block:
             if self in here:
                 here.remove(self)
         else:
+            together: Knowledge = {}
             for block in here:
-                for other in here:
-                    learn(block.news[0], other.known)
+                learn(together, block.known)
+            event = self.call.history.event(self.thread, list(together.values()))
+            for block in here:
+                block.news[0] = {self.thread: event}
             self.call.ready.extend(block.index for block in here[:-1])
             here.clear()
         self._meet()

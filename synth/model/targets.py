@@ -39,7 +39,7 @@ class Target:
     @property
     def steps_per_transfer(self) -> int:
         """What a transfer usually costs a block, with its share of the steps that only synchronise."""
-        return 7 if self.one_sided else 2 if self.fused else 3
+        return 5 if self.one_sided else 2 if self.fused else 3
 
     @property
     def exports(self) -> bool:
