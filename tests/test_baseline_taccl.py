@@ -140,6 +140,12 @@ def test_it_is_correct_on_irregular_graphs(seed):
     assert solved(cluster, demand).chunks == 5
 
 
+@pytest.mark.parametrize("damage", [{"fabric": "ring"}, {"fail": ["n0.nic1:rail1"]}])
+def test_the_default_sketch_copes_with_hosts_that_are_not_all_joined_alike(damage):
+    cluster, demand = setting("perlmutter", "allgather", nodes=4, **damage)
+    assert len(solved(cluster, demand, seconds=5).transfers) == 16 * 15
+
+
 def test_a_sketch_that_needs_missing_routes_is_not_applicable():
     cluster, demand = setting("perlmutter", "allgather", nodes=2)
     with pytest.raises(NotApplicableError, match="no way from rank 0 to rank 4"):

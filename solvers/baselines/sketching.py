@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import replace
+from itertools import permutations, product
 
 import numpy as np
 
@@ -20,7 +21,7 @@ def default_sketch(cluster: Cluster, small: bool) -> Sketch:
     if machines > 1:
         groups = _nic_groups(cluster, sketch.gpus)
         sketch = _with_relays(
-            sketch, [[gpu] for gpu in range(sketch.gpus)] if small and sketch.switches else groups
+            cluster, sketch, [[gpu] for gpu in range(sketch.gpus)] if small and sketch.switches else groups
         )
     return replace(sketch, offsets=_rotations(cluster, sketch))
 
@@ -46,10 +47,17 @@ def _nic_groups(cluster: Cluster, gpus: int) -> list[list[int]]:
     return [[gpu for _, gpu in sorted(group)] for group in groups.values()]
 
 
-def _with_relays(sketch: Sketch, groups: list[list[int]]) -> Sketch:
-    """One GPU of each group sends for all of it, and another receives."""
-    relays = tuple((group[0], group[1 % len(group)]) for group in groups)
-    return replace(sketch, relays=relays, sender_of={gpu: group[0] for group in groups for gpu in group})
+def _with_relays(cluster: Cluster, sketch: Sketch, groups: list[list[int]]) -> Sketch:
+    """One GPU of each group sends for all of it, and another receives.
+
+    Where those pairs do not join every two machines, any pair that has a route may be used.
+    """
+    relays, gpus = tuple((group[0], group[1 % len(group)]) for group in groups), sketch.gpus
+    needed = product(permutations(range(0, cluster.ranks, gpus), 2), relays)
+    if relays and all((here + u, there + v) in cluster.arcs.between for (here, there), (u, v) in needed):
+        return replace(sketch, relays=relays, sender_of={gpu: group[0] for group in groups for gpu in group})
+    remote = {(u % gpus, v % gpus) for u, v in cluster.arcs.between if u // gpus != v // gpus}
+    return replace(sketch, relays=tuple(sorted(remote)))
 
 
 def _rotations(cluster: Cluster, sketch: Sketch) -> tuple[tuple[int, int], ...]:

@@ -16,6 +16,10 @@ from synth.model.errors import NoScheduleError
 
 def supervised(work: Callable[[], Iterable[Any]], seconds: float) -> Iterator[Any]:
     """The JSON values that `work` gives. Raises `TimeoutError` if one takes longer than `seconds`."""
+    if not hasattr(os, "fork"):
+        raise NoScheduleError(
+            "baselines run in forked processes, which this system lacks: use Linux or macOS"
+        )
     context = multiprocessing.get_context("fork")
     receiver, sender = context.Pipe(duplex=False)
     with receiver, tempfile.TemporaryDirectory(prefix="synth-", ignore_cleanup_errors=True) as scratch:
