@@ -3,10 +3,13 @@
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import cached_property
+from typing import NamedTuple
 
+from synth.model.arrays import Floats
 from synth.model.collective import NOBODY, Shape
-from synth.model.program import PROTOCOLS
+from synth.model.errors import NoScheduleError
 from synth.solvers.bound import Proof, optimal_prices
 from synth.solvers.deadline import Deadline
 from synth.solvers.earliest import earliest_arrivals
@@ -19,10 +22,16 @@ from synth.solvers.stepwise import fewest_rounds, hops_from_owners
 
 log = logging.getLogger(__name__)
 
-Design = Counter[Column]  # how many chunks take each tree or path
-
+_FEW_PEERS, _MOST_PRUNED_COMMODITIES = 24, 8
 _STEPWISE_EFFORT = 0.05
 _MOST_GREEDY_WORK = 400_000  # arcs times searches
+
+
+class Design(NamedTuple):
+    """How many chunks take each tree or path of a quotient."""
+
+    quotient: Quotient
+    counts: Counter[Column]
 
 
 class Designer:
@@ -33,62 +42,61 @@ class Designer:
 
         Chunks must be a `power_of_two` for a runtime that takes only the calls that they divide.
         """
-        demand = proof.certificate.demand
+        demand, self._weights = proof.certificate.demand, proof.certificate.weights
         self.symmetry, generators = proof.symmetries.free_subgroup(
             power_of_two and demand.collective.free_shares
         )
-        whole = Quotient(proof.network, demand, generators)
-        # A tree loses nothing by depth but some latency, so it leaves blocks for further lanes.
-        self.quotient = with_few_peers(
-            whole, blocks // 2 - 1 if Shape.PATH in whole.phases else blocks * 3 // 8
-        )
-        self._weights = proof.certificate.weights if self.quotient is whole else None
+        self._whole = Quotient(proof.network, demand, generators)
+        self.quotient = with_few_peers(self._whole, blocks // 2 - 1)
+        self._few_peers = min(blocks // 6, _FEW_PEERS)
         self._deadline, self._power_of_two = deadline, power_of_two
         self._filling: dict[int, Design | None] = {}
-        self._stepwise: dict[tuple[int, int], Design | None] = {}
+        self._stepwise: dict[tuple[int, int], Counter[Column] | None] = {}
 
     @cached_property
     def _rounding(self) -> Rounding:
-        quotient, deadline = self.quotient, self._deadline
+        """Where it costs no bandwidth, trees use few peers, which leaves thread blocks for more lanes."""
         log.info("selecting paths")
-        prices = (
-            optimal_prices(quotient, deadline) if self._weights is None else quotient.project(self._weights)
-        )
-        bound = Pricing.at(quotient, prices).lower_bound()
-        selection = select_paths(quotient, prices, bound, deadline)
-        return Rounding(quotient, selection, prices, bound or selection.time, deadline)
+        quotient, prices, bound = self._priced(self.quotient)
+        if Shape.PATH not in quotient.phases and len(quotient.commodities) <= _MOST_PRUNED_COMMODITIES:
+            with suppress(NoScheduleError):
+                sparse = with_few_peers(quotient, self._few_peers)
+                if sparse is not quotient and (priced := self._priced(sparse))[2] <= bound * (1 + 1e-6):
+                    quotient, prices, bound = (quotient, prices, bound) if self._deadline.passed() else priced
+        selection = select_paths(quotient, prices, bound, self._deadline)
+        return Rounding(quotient, selection, prices, bound or selection.time, self._deadline)
+
+    def _priced(self, quotient: Quotient) -> tuple[Quotient, Floats, float]:
+        whole = quotient is self._whole
+        prices = quotient.project(self._weights) if whole else optimal_prices(quotient, self._deadline)
+        return quotient, prices, Pricing.at(quotient, prices).lower_bound()
 
     def filling(self, most: int, fits: Callable[[Design], bool]) -> Design | None:
         """The design with the fewest chunks that comes close to the bound. None if none fits."""
         most = min(self._per_commodities(most), 256 if self.quotient.demand.collective.sharded else 2048)
         if most not in self._filling:
-            rounding = self._rounding
+            rounding, quotient = self._rounding, self._rounding.quotient
             log.info("rounding to whole chunks")
-            found = rounding.fewest_chunks(self._counts(most), lambda chunking: fits(chunking.counts))
-            self._filling[most] = found.counts if found else None
+            found = rounding.fewest_chunks(
+                self._counts(most), lambda made: fits(Design(quotient, made.counts))
+            )
+            self._filling[most] = Design(quotient, found.counts) if found else None
         return self._filling[most]
 
     def shallow(self, most: int, size_bytes: int) -> Iterator[Design]:
         """Designs with few chunks and few hops."""
-        quotient, phases = self.quotient, range(len(self.quotient.phases))
+        quotient, demand = self.quotient, self.quotient.demand
+        parts = len(self.symmetry) if demand.collective.free_shares else demand.parts
         for count in self._counts(min(self._per_commodities(most), 6)):
             chunks = self._chunks(count)
-            if chunks.total() * len(quotient.network.arcs) <= _MOST_GREEDY_WORK or (
-                count == 1 and len(chunks) < 64
-            ):
-                whole = count * (
-                    len(self.symmetry) if quotient.demand.collective.free_shares else quotient.demand.parts
-                )
-                hop_s = PROTOCOLS["LL"].step_s
-                yield sum(
-                    (earliest_arrivals(quotient, k, chunks, size_bytes / whole, hop_s) for k in phases),
-                    Counter(),
-                )
+            quick = chunks.total() * len(quotient.network.arcs) <= _MOST_GREEDY_WORK
+            if quick or (count == 1 and len(chunks) < 64):
+                yield Design(quotient, earliest_arrivals(quotient, chunks, size_bytes / parts / count))
             for extra_steps in (0, 1):
                 if (count, extra_steps) not in self._stepwise and not self._deadline.passed():
                     self._stepwise[count, extra_steps] = self._solve_stepwise(chunks, extra_steps)
-                if design := self._stepwise.get((count, extra_steps)):
-                    yield design
+                if counts := self._stepwise.get((count, extra_steps)):
+                    yield Design(quotient, counts)
 
     def _counts(self, most: int) -> list[int]:
         counts = {2**power for power in range(most.bit_length())}
@@ -116,8 +124,8 @@ class Designer:
         central = [k for k in commodities if depth[k] == min(depth)]
         return Counter(central[turn % len(central)] for turn in range(count))
 
-    def _solve_stepwise(self, chunks: Counter[int], extra_steps: int) -> Design | None:
-        design: Design = Counter()
+    def _solve_stepwise(self, chunks: Counter[int], extra_steps: int) -> Counter[Column] | None:
+        design: Counter[Column] = Counter()
         for phase, depths in enumerate(self._depths):
             steps = max(depths[commodity] for commodity in chunks) + extra_steps
             found = fewest_rounds(self.quotient, phase, chunks, steps, _STEPWISE_EFFORT, self._deadline)

@@ -4,22 +4,22 @@ import heapq
 from collections import Counter
 
 from synth.model.collective import NOBODY, Shape
+from synth.model.program import PROTOCOLS
 from synth.solvers.quotient import Column, Quotient
 
 
-def earliest_arrivals(
-    quotient: Quotient, phase: int, chunks: Counter[int], chunk_bytes: float, hop_s: float
-) -> Counter[Column]:
-    """Dijkstra by arrival time, in which an arc also waits for the work that its rows already have.
+def earliest_arrivals(quotient: Quotient, chunks: Counter[int], chunk_bytes: float) -> Counter[Column]:
+    return sum((_in_phase(quotient, k, chunks, chunk_bytes) for k in range(len(quotient.phases))), Counter())
 
-    `hop_s` is what a hop costs beyond its links' latency.
-    """
+
+def _in_phase(quotient: Quotient, phase: int, chunks: Counter[int], chunk_bytes: float) -> Counter[Column]:
+    """Dijkstra by arrival time, in which an arc also waits for the work that its rows already have."""
     network, shape = quotient.network, quotient.phases[phase]
     near, far = (ends.tolist() for ends in network.ends(shape))
     out: list[list[int]] = [[] for _ in range(quotient.demand.ranks)]
     for arc, rank in enumerate(near):
         out[rank].append(arc)
-    delay_s, usage = (network.arcs.latency_s + hop_s).tolist(), quotient.usage_lists
+    delay_s, usage = (network.arcs.latency_s + PROTOCOLS["LL"].step_s).tolist(), quotient.usage_lists
     unit_s = chunk_bytes * quotient.commodities[0].copies / network.unit_bytes_per_s
     busy_s = [0.0] * quotient.rows
 

@@ -1,5 +1,7 @@
 """The cheapest way for each commodity to travel when arcs have costs."""
 
+import math
+from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import groupby
@@ -7,7 +9,7 @@ from itertools import groupby
 import numpy as np
 
 from synth.model.arrays import Floats
-from synth.model.collective import Shape
+from synth.model.collective import NOBODY, Shape
 from synth.solvers.quotient import Column, Quotient
 from synth.solvers.trees import CheapestTrees
 
@@ -19,7 +21,7 @@ class Pricing:
         self._quotient, self._cost = quotient, cost
         self._slack = slack * (float(cost.mean()) or 1.0)
         self._trees: dict[int, CheapestTrees] = {}
-        self._load = [0.0] * quotient.rows
+        self._load, self._room = [0.0] * quotient.rows, math.inf
 
     @staticmethod
     def at(quotient: Quotient, prices: Floats, slack: float = 1e-11) -> "Pricing":
@@ -43,7 +45,8 @@ class Pricing:
             ]
         else:
             trees = self._trees_of(phase)
-            grow = trees.grow_binomial if self._quotient.phases[phase] is Shape.MERGE else trees.grow
+            binomial = self._quotient.phases[phase] is Shape.MERGE and self._room == math.inf
+            grow = trees.grow_binomial if binomial else trees.grow
             ways = [grow(commodity.owner, self._least_loaded) for commodity in wanted]
         return [Column(commodity, phase, arcs) for commodity, arcs in zip(commodities, ways, strict=True)]
 
@@ -52,6 +55,16 @@ class Pricing:
         return [
             column for phase in range(len(self._quotient.phases)) for column in self.columns(phase, everyone)
         ]
+
+    def packed(self, chunks: Sequence[int], time: float) -> Counter[Column]:
+        """Cheapest trees for so many chunks of each commodity, grown to keep every row within `time`.
+
+        Prices alone never ask for a chain, which a root with few links needs. Running out of room does.
+        """
+        self._load, self._room = [0.0] * len(self._load), time / self._quotient.commodities[0].copies
+        turns = ([k for k, count in enumerate(chunks) if count > turn] for turn in range(max(chunks)))
+        phases = range(len(self._quotient.phases))
+        return Counter(column for turn in turns for phase in phases for column in self.columns(phase, turn))
 
     @cached_property
     def _lengths(self) -> list[float]:
@@ -72,14 +85,17 @@ class Pricing:
         owners, position = np.unique(owner, return_inverse=True)
         return self._quotient.graph.distances(owners.tolist(), self._cost)[position, peer]
 
-    def _least_loaded(self, arcs: list[int]) -> int:
+    def _least_loaded(self, arcs: list[int], forced: bool) -> int:
         """Break ties so that the trees grown so far spread over the links."""
         usage, load = self._quotient.usage_lists, self._load
-        best = arcs[0]
-        if len(arcs) > 1:
-            best = min(
-                arcs, key=lambda arc: max(((load[row] + time) for row, time in usage[arc]), default=0.0)
-            )
-        for row, time in usage[best]:
+        best, least = NOBODY, math.inf if forced else self._room
+        for arc in arcs:
+            worst = 0.0
+            for row, time in usage[arc]:
+                if load[row] + time > worst:
+                    worst = load[row] + time
+            if worst < least:
+                best, least = arc, worst
+        for row, time in usage[best] if best != NOBODY else ():
             load[row] += time
         return best

@@ -3,7 +3,7 @@
 Averaging an optimum of a linear program over the group keeps it optimal, so the bound loses nothing.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -13,6 +13,8 @@ from synth.model.arrays import Floats, Ints, Sparse
 from synth.model.collective import NOBODY, Demand, Shape
 from synth.solvers.graphs import Digraph, orbits
 from synth.solvers.network import Network
+
+_MOST_PACKING_WORK = 3_000_000
 
 
 class Commodity(NamedTuple):
@@ -91,6 +93,10 @@ class Quotient:
         """For each phase and arc, the end nearer the owner."""
         return [self.network.ends(shape)[0].tolist() for shape in self.phases]
 
+    def can_pack(self, chunks: int) -> bool:
+        """Whether growing so many trees in each phase is quick."""
+        return Shape.PATH not in self.phases and chunks * len(self.network.arcs) <= _MOST_PACKING_WORK
+
     def column(self, commodity: int, phase: int, arc_into: Mapping[int, int]) -> Column:
         """The tree in which each rank has the given arc from its parent, or that tree's path to the peer."""
         if self.phases[phase] is not Shape.PATH:
@@ -119,6 +125,9 @@ class Quotient:
             for row, time in self.load(column).items():
                 load[row] += count * time
         return max(load)
+
+    def depth(self, columns: Iterable[Column]) -> int:
+        return max(max(self.levels(column)) for column in columns)
 
     def levels(self, column: Column) -> list[int]:
         """For each entry of `column.arcs`, how many arcs lead from the owner to its far end."""

@@ -12,12 +12,16 @@ from synth.model.arrays import Floats
 from synth.solvers.balancing import Balancer
 from synth.solvers.cpsat import IntegerProgram
 from synth.solvers.deadline import Deadline
+from synth.solvers.pieces import shard_chunks
+from synth.solvers.pricing import Pricing
 from synth.solvers.quotient import Column, Quotient
 from synth.solvers.selection import Selection
 
 log = logging.getLogger(__name__)
 
 GOAL = 0.9905  # of the bound
+_WORTH_MORE_CHUNKS = 0.002
+_FAR = 1.1  # times the goal: from there, packing afresh may beat balancing
 _MOST_MILP_COLUMNS = 300
 _TIME_STEPS = 10**7  # the integer program counts time in these parts of the bound
 
@@ -28,6 +32,13 @@ class Chunking:
 
     counts: Counter[Column]
     share: float
+    depth: int
+
+    def beats(self, fewer: "Chunking") -> bool:
+        """More chunks cost steps, so they must earn their place."""
+        if fewer.share >= GOAL:
+            return self.share >= GOAL and self.depth < fewer.depth
+        return self.share >= min(GOAL, fewer.share + _WORTH_MORE_CHUNKS)
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,20 +52,20 @@ class Rounding:
     deadline: Deadline
 
     def fewest_chunks(self, counts: list[int], fits: Callable[[Chunking], bool]) -> Chunking | None:
-        """The first of the rising counts that meets the goal, or else the best that fits."""
+        """The first of the rising counts that meets the goal and stays shallow, or else the best that fits."""
         hopeful = [chunks for chunks in counts if self._ceiling(chunks) >= GOAL] or counts[-1:]
+        selected = [column for column, amount in self.selection.amounts.items() if amount > 1e-9]
+        shallow = 1.25 * self.quotient.depth(selected) + 1
         best: Chunking | None = None
         for chunks in hopeful:
             found = self.round(hopeful[-1] if self.deadline.passed() else chunks)
             if not fits(found):
                 break
-            # More chunks cost latency and steps, so they must earn their place.
-            if best is None or found.share > best.share + 0.002 or found.share >= GOAL:
-                best = found
-            if best.share >= GOAL or self.deadline.passed():
-                return best
+            best = found if best is None or found.beats(best) else best
+            if (best.share >= GOAL and best.depth <= shallow) or self.deadline.passed():
+                break
         for chunks in reversed([chunks for chunks in counts if chunks < hopeful[0]]):
-            if best is None or self._ceiling(chunks) > best.share + 0.002:
+            if best is None or self._ceiling(chunks) > best.share + _WORTH_MORE_CHUNKS:
                 found = self.round(chunks)
                 if fits(found) and (best is None or found.share > best.share):
                     best = found
@@ -66,13 +77,20 @@ class Rounding:
         counts = self._largest_remainders(chunks)
         if self.quotient.time(counts) > goal and not self.deadline.passed():
             counts = min(counts, self._integer_program(counts, chunks), key=self.quotient.time)
+        shares = shard_chunks(counts)
+        far = self.quotient.time(counts) > goal * _FAR
+        if far and self.quotient.can_pack(shares.total()) and not self.deadline.passed():
+            packed = Pricing.at(self.quotient, self.prices, 1e-6).packed(
+                [shares[k] for k in range(len(self.quotient.commodities))], goal
+            )
+            counts = min(counts, packed, key=self.quotient.time)
         time = self.quotient.time(counts)
         if time > goal and not self.deadline.passed():
             balancer = Balancer(self.quotient, counts, self.prices)
             balancer.lower_to(goal, 60 + min(self.quotient.rows, 200), self.deadline)
             counts, time = balancer.counts, balancer.time
         log.debug("rounding: %d chunks reach %.2f%% of the bound", chunks, 100 * self.bound * scale / time)
-        return Chunking(counts, self.bound * scale / time)
+        return Chunking(counts, self.bound * scale / time, self.quotient.depth(counts))
 
     def _scale(self, chunks: int) -> float:
         """Chunks per unit of the selection's amounts."""

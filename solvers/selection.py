@@ -15,6 +15,7 @@ log = logging.getLogger(__name__)
 
 _DEPTH_COST = 1e-3  # one more level in every tree weighs as much as this part of the time
 _CLOSE_ENOUGH = 1.002
+_ROUNDS_BEFORE_PACKING = 4
 _MOST_ENTRIES = 150_000  # in all columns together; past this, balancing whole chunks is quicker
 
 
@@ -33,7 +34,7 @@ class _Master:
         self._quotient, self._depth_cost = quotient, depth_cost / quotient.copies.sum()
         self._program = program = LinearProgram()
         self._columns: dict[Column, int] = {}
-        self.entries = 0
+        self.entries = self.rounds = 0
         for _ in range(quotient.rows):
             program.add_row(high=0.0)
         program.add_column([(row, -1.0) for row in range(quotient.rows)], cost=1.0)
@@ -48,8 +49,8 @@ class _Master:
                 program.add_column([(total, copies)] + [(row, -1.0) for row in rows])
         self._duals: list[float] = []
 
-    def offer(self, columns: list[Column]) -> int:
-        """Add the columns that would improve the last solution, and count them."""
+    def offer(self, columns: list[Column], improving: bool = True) -> int:
+        """Add the columns, or only those that are `improving` on the last solution, and count them."""
         before = len(self._columns)
         for column in columns:
             if column in self._columns:
@@ -63,14 +64,17 @@ class _Master:
                 * self._quotient.copies[column.commodity]
                 * max(self._quotient.levels(column))
             )
-            if not self._duals or cost - sum(self._duals[row] * value for row, value in terms) < -1e-10:
+            if (
+                not (improving and self._duals)
+                or cost - sum(self._duals[row] * value for row, value in terms) < -1e-10
+            ):
                 self._columns[column] = self._program.add_column(terms, cost)
                 self.entries += len(terms)
         return len(self._columns) - before
 
     def solve(self) -> tuple[Selection, Floats]:
         values, duals = self._program.solve()
-        self._duals = duals.tolist()
+        self._duals, self.rounds = duals.tolist(), self.rounds + 1
         amounts = dict(zip(self._columns, values[list(self._columns.values())].tolist(), strict=True))
         return Selection(amounts, float(values[0])), normalised(-duals[: self._quotient.rows])
 
@@ -105,7 +109,8 @@ def select_paths(quotient: Quotient, prices: Floats, bound: float, deadline: Dea
     keep_s = deadline.part(0.5)
     master = _Master(quotient, _DEPTH_COST * bound / len(quotient.phases))
     master.offer(Pricing.at(quotient, prices, 1e-6).all_columns())
-    recent = prices
+    recent, commodities = prices, len(quotient.commodities)
+    seeds = next((count for count in (8, 4, 2, 1) if quotient.can_pack(count * commodities)), 0)
     while True:
         selection, duals = master.solve()
         log.debug("path selection: %.2f%% of the bound", 100 * bound / selection.time)
@@ -115,6 +120,10 @@ def select_paths(quotient: Quotient, prices: Floats, bound: float, deadline: Dea
             or deadline.passed(keep_s)
         ):
             return selection
+        if seeds and master.rounds == _ROUNDS_BEFORE_PACKING:
+            packed = Pricing.at(quotient, prices, 1e-6).packed([seeds] * commodities, seeds * bound * 1.001)
+            master.offer(list(packed), improving=False)
+            continue
         recent = 0.7 * recent + 0.3 * duals
         added = master.offer(Pricing.at(quotient, 0.9 * prices + 0.1 * recent, 0.02).all_columns())
         added += master.offer(Pricing.at(quotient, 0.9 * prices + 0.1 * duals, 1e-6).all_columns())

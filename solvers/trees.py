@@ -9,6 +9,9 @@ from synth.model.arrays import Floats, Ints
 from synth.model.collective import NOBODY
 from synth.solvers.graphs import Digraph
 
+# Picks one of several equally cheap arcs. Unless it is forced, it may answer NOBODY: none has room.
+Choose = Callable[[list[int], bool], int]
+
 
 class CheapestTrees:
     """Edmonds' contraction, run to the end without a root.
@@ -22,7 +25,8 @@ class CheapestTrees:
         group = np.arange(vertices)  # the outermost set around each vertex
         set_of_group = np.arange(vertices)
         self._outer = [NOBODY] * vertices  # the next set around each set
-        self._size = [1] * vertices
+        self._size, self._tail = [1] * vertices, tail
+        self._children = [0] * vertices  # in all trees grown so far
         self.cost_from = np.zeros(vertices)
         self._out: list[list[tuple[int, int, int]]] = [[] for _ in range(vertices)]
         arcs, unpaid = np.arange(len(tail)), cost.copy()
@@ -59,27 +63,33 @@ class CheapestTrees:
                 self._size[outer] += self._size[inner]
         return sets
 
-    def grow(self, root: int, choose: Callable[[list[int]], int]) -> tuple[int, ...]:
-        """Each vertex's arc from its parent, level by level. `choose` picks among equally good arcs."""
-        arc_into = [NOBODY] * len(self._out)
-        entered = [False] * len(self._outer)
+    def grow(self, root: int, choose: Choose) -> tuple[int, ...]:
+        """Each vertex's arc from its parent, level by level. Arcs without room wait until all else fails."""
+        arc_into, entered = [NOBODY] * len(self._out), [False] * len(self._outer)
         self._enter(root, entered)
-        level = [root]
-        while level:
+        level, full = [root], list[tuple[int, int, int]]()
+        while level or (full := [way for way in full if not entered[way[2]]]):
             offers = defaultdict(list)
             for vertex in level:
-                for arc, head, outermost in self._out[vertex]:
-                    if not entered[outermost]:
-                        offers[head].append((arc, outermost))
-            level = []
-            for head, ways in sorted(offers.items(), key=lambda offer: len(offer[1])):
-                if arcs := [arc for arc, outermost in ways if not entered[outermost]]:
-                    arc_into[head] = choose(arcs)
-                    self._enter(head, entered)
-                    level.append(head)
+                for way in self._out[vertex]:
+                    if not entered[way[2]]:
+                        offers[way[1]].append(way)
+            forced, level = not level, []
+            # A vertex that has passed on little so far is the likeliest to have room for children.
+            by_need = sorted(offers.values(), key=lambda ways: (len(ways), self._children[ways[0][1]]))
+            for ways in [full] if forced else by_need:
+                heads = {arc: head for arc, head, outermost in ways if not entered[outermost]}
+                arc = choose(list(heads), forced) if heads else NOBODY
+                if arc != NOBODY:
+                    arc_into[heads[arc]] = arc
+                    self._enter(heads[arc], entered)
+                    level.append(heads[arc])
+                    self._children[self._tail[arc]] += 1
+                elif heads:
+                    full += ways
         return tuple(arc_into)
 
-    def grow_binomial(self, root: int, choose: Callable[[list[int]], int]) -> tuple[int, ...]:
+    def grow_binomial(self, root: int, choose: Choose) -> tuple[int, ...]:
         """As `grow`, but a vertex takes one child per level, and enters the largest sets first.
 
         A partial sum takes one addition at a time, so large chunks are reduced sooner than up a star.
@@ -94,7 +104,7 @@ class CheapestTrees:
                 if ways := [way for way in self._out[vertex] if not entered[way[2]]]:
                     largest = max(self._size[outermost] for _, _, outermost in ways)
                     heads = {arc: head for arc, head, outermost in ways if self._size[outermost] == largest}
-                    arc = choose(list(heads))
+                    arc = choose(list(heads), True)
                     arc_into[heads[arc]] = arc
                     self._enter(heads[arc], entered)
                     still += [vertex, heads[arc]]

@@ -9,7 +9,6 @@ from pytest import approx
 from synth.check.connections import Machine
 from synth.check.plan import check_schedule
 from synth.comparison.baselines import BASELINES
-from synth.comparison.fitting import best_fit
 from synth.emit.lanes import Spread
 from synth.model.collective import Demand
 from synth.model.faults import Faults
@@ -22,6 +21,7 @@ from synth.solvers.baselines.cluster import Cluster, NotApplicableError
 from synth.solvers.baselines.flows import in_instances
 from synth.solvers.deadline import Deadline
 from synth.topologies import load_topology
+from synth.tuning.fitting import best_fit
 from synth.tuning.workshop import Candidate, Workshop
 
 CLASSIC = [(b.name, collective) for b in BASELINES.values() if b.forms for collective in b.collectives]

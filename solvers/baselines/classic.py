@@ -25,6 +25,18 @@ def ring(cluster: Cluster, demand: Demand) -> Iterator[Schedule]:
         yield schedule_of(demand, _usable(symmetry, demand), *flows)
 
 
+def ring_in_powers_of_two(cluster: Cluster, demand: Demand) -> Iterator[Schedule]:
+    """Rings whose number does not divide a power of two. Owners take turns at the odd chunks."""
+    rings = _rings(cluster)[0]
+
+    def flows(orders: Sequence[Ring], chunks: int, owner: int, peer: int) -> list[Flow]:
+        return _round([orders[(owner * chunks + k) % len(orders)] for k in range(chunks)], owner, peer)
+
+    for chunks in (32, 128) if len(rings).bit_count() > 1 else ():
+        outward, inward = (partial(flows, orders, chunks) for orders in (rings, [r[::-1] for r in rings]))
+        yield schedule_of(demand, Symmetry(demand.ranks), outward, inward)
+
+
 def _usable(symmetry: Symmetry, demand: Demand) -> Symmetry:
     return Symmetry(demand.ranks) if demand.collective.rooted else symmetry
 

@@ -80,7 +80,7 @@ class Simulator:
             -(-step.chunks // per_message) for steps in self.steps for step, _ in steps if step.op in SENDS
         )
         passes = math.ceil(chunk_bytes / payload)
-        most = min(max(4, _MOST_MESSAGES // max(messages, 1)), _MOST_PASSES)
+        most = min(max(8, _MOST_MESSAGES // max(messages, 1)), _MOST_PASSES)
 
         def run(*slices: float) -> float:
             if sent is not None or (protocol, per_message, slices) not in self._runs:

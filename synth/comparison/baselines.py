@@ -8,7 +8,6 @@ from functools import cached_property
 from typing import Any
 
 from synth.comparison.entries import Entry, Score, Status, form_of
-from synth.comparison.fitting import Fit, best_fit
 from synth.comparison.supervised import supervised
 from synth.exports import export, limits_for, within_reach
 from synth.model.collective import COLLECTIVES, Demand
@@ -24,6 +23,7 @@ from synth.solvers.baselines.sketch import Sketch
 from synth.solvers.baselines.taccl import OutOfTimeError, Taccl
 from synth.solvers.bound import Proof
 from synth.solvers.deadline import Deadline
+from synth.tuning.fitting import Fit, best_fit
 from synth.tuning.ranges import Window
 from synth.tuning.workshop import Workshop
 from synth.verification import require_sound

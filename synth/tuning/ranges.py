@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from synth.model.arrays import Floats
-from synth.tuning.search import Search, best_choice, contenders
+from synth.tuning.contest import Contest
+from synth.tuning.search import Search
 from synth.tuning.workshop import Choice, Workshop
 
 _WINDOW_COST = 0.001  # another window must save about 3% at one size
@@ -24,7 +25,7 @@ class Window:
 
 def around(workshop: Workshop, size_bytes: int) -> Window:
     """The schedule for one size. It serves from half to twice that, where it is still a fair choice."""
-    return Window(best_choice(workshop, size_bytes), size_bytes // 2, 2 * size_bytes)
+    return Window(Contest(workshop).best(size_bytes), size_bytes // 2, 2 * size_bytes)
 
 
 def cover(workshop: Workshop, min_bytes: int, max_bytes: int, most: int) -> list[Window]:
@@ -32,11 +33,11 @@ def cover(workshop: Workshop, min_bytes: int, max_bytes: int, most: int) -> list
     unit = workshop.target.alignment_bytes * workshop.demand.parts
     # Sizes at which a call has a power of two per part, as most do. A narrow range is judged by its start.
     sizes = [unit << k for k in range(64) if min_bytes <= unit << k <= max_bytes] or [min_bytes]
-    searches: list[Search] = []
+    contest, searches = Contest(workshop), list[Search]()
     for size in dict.fromkeys([sizes[0], sizes[-1], *sizes[2::2]]):
         if len(searches) < 2 or not workshop.deadline.passed():
-            searches.append(contenders(workshop, size)[0])
-    choices = [search.best for search in searches if search.best]
+            searches.append(contest.surveyed(size)[0])
+    choices = [contest.with_classics(search.best) for search in searches if search.best]
     # Only what would be used is worth refining.
     choices += [
         searches[index].refined() for _, _, index in _partition(_regrets(workshop, choices, sizes), most)
@@ -44,11 +45,14 @@ def cover(workshop: Workshop, min_bytes: int, max_bytes: int, most: int) -> list
     runs = _partition(_regrets(workshop, choices, sizes), most)
     starts = [min_bytes] + [sizes[first] for first, _, _ in runs[1:]] + [max_bytes + 1]
     windows = []
-    for (first, last, index), start, end in zip(runs, starts, starts[1:], strict=False):
+    for (_, last, index), start, end in zip(runs, starts, starts[1:], strict=False):
         candidate, protocol = choices[index].candidate, choices[index].protocol
-        size = min(max(choices[index].prediction.size_bytes, sizes[first]), sizes[last])
         windows.append(
-            Window(Choice(candidate, protocol, candidate.simulator.predict(size, protocol)), start, end - 1)
+            Window(
+                Choice(candidate, protocol, candidate.simulator.predict(sizes[last], protocol)),
+                start,
+                end - 1,
+            )
         )
     return windows
 

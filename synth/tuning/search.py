@@ -1,4 +1,4 @@
-"""The search at one size: over designs, piece sizes, link orders and lanes."""
+"""The search for one design at one size: over piece sizes, link orders and lanes."""
 
 import logging
 import math
@@ -7,77 +7,21 @@ from collections import Counter
 
 from synth.emit.lanes import Spread
 from synth.model.collective import Shape
-from synth.model.errors import NoScheduleError
 from synth.model.program import PROTOCOLS, block_bytes_per_s
 from synth.model.schedule import Schedule
-from synth.model.units import format_size
 from synth.solvers.designs import Design
 from synth.solvers.link_schedule import Order
 from synth.solvers.pieces import shard_chunks
-from synth.tuning.workshop import BANDWIDTH_SIZE_BYTES, Choice, Workshop
+from synth.tuning.workshop import Choice, Workshop
 
 log = logging.getLogger(__name__)
 
 _SMALL_BYTES = 16 * 2**10
-_GOOD_ENOUGH = 0.96  # of what the busiest link allows
-_FAIR = 0.92  # enough, once ten tries have not found better
-_REFINING_WORK = 100_000  # messages and steps, in all tries together
+_AT_FIRST, _AT_LAST = 0.992, 0.92
+_REFINING_WORK, _WORK_PER_TRY = 120_000, 3_000
 _MOST_TRANSFERS = 40_000
 _COSTLY_MESSAGES = 6_000  # a program that takes more to simulate gets fewer tries
 _MOST_MERGED_STEPS = 20_000
-
-
-def best_choice(workshop: Workshop, size_bytes: int) -> Choice:
-    return min(
-        (search.refined() for search in contenders(workshop, size_bytes)), key=lambda choice: choice.cost
-    )
-
-
-def contenders(workshop: Workshop, size_bytes: int) -> list["Search"]:
-    """Survey the design that fills the links and, if the size is small, the likeliest shallow ones.
-
-    Returns the best, and the second if it is close.
-    """
-    designer, most = workshop.designer, workshop.most_chunks(size_bytes)
-    filling = designer.filling(most, workshop.fits)
-    log.info("scheduling links for %s", format_size(size_bytes))
-    searches = [Search(workshop, filling, size_bytes)] if filling else []
-    for search in searches:
-        search.survey(math.inf)
-    leader = searches[0] if searches and searches[0].best else None
-    if not leader or (size_bytes < BANDWIDTH_SIZE_BYTES and not leader.reached(_GOOD_ENOUGH)):
-        for search in _likeliest(workshop, size_bytes, filling, leader):
-            search.survey(min((other.cost for other in searches), default=math.inf))
-            searches.append(search)
-    searches.sort(key=lambda search: search.cost)
-    if not searches or not searches[0].best:
-        raise workshop.misfit or NoScheduleError("no schedule was found")
-    return [search for search in searches[:2] if search.cost <= 1.03 * searches[0].cost]
-
-
-def _likeliest(
-    workshop: Workshop, size_bytes: int, filling: Design | None, leader: "Search | None"
-) -> list["Search"]:
-    """Try each shallow design once, cut as finely as suited the leader, and keep the best two."""
-    seen, tried = {_proportions(filling)} if filling else set(), []
-    beat = leader.cost if leader else math.inf
-    for design in workshop.designer.shallow(workshop.most_chunks(size_bytes), size_bytes):
-        search = Search(workshop, design, size_bytes)
-        if _proportions(design) not in seen and search.link_time_s < beat:
-            seen.add(_proportions(design))
-            search.glance(leader.best_pieces if leader else 1)
-            beat = min(beat, search.cost)
-            tried.append(search)
-        if beat < math.inf and workshop.deadline.passed():
-            break
-    return sorted((search for search in tried if search.cost <= 1.15 * beat), key=lambda search: search.cost)[
-        :2
-    ]
-
-
-def _proportions(design: Design) -> frozenset[object]:
-    common = math.gcd(*design.values())
-    return frozenset((column, count // common) for column, count in design.items())
 
 
 class Search:
@@ -85,18 +29,19 @@ class Search:
 
     def __init__(self, workshop: Workshop, design: Design, size_bytes: int) -> None:
         self.workshop, self.design, self.size_bytes = workshop, design, size_bytes
-        designer, shards = workshop.designer, shard_chunks(design)
+        designer, shards = workshop.designer, shard_chunks(design.counts)
         free = workshop.demand.collective.free_shares
         self._shard = max(shards.values())
         chunks = shards.total() * len(designer.symmetry) if free else self._shard * workshop.demand.parts
         finer = workshop.most_chunks(size_bytes) // (chunks // workshop.demand.parts)
         self._most_factor, self._chunk_bytes = max(1, finer), size_bytes / chunks
-        unit_s = self._chunk_bytes / designer.quotient.network.unit_bytes_per_s
-        self.link_time_s = designer.quotient.time(design) * unit_s
+        unit_s = self._chunk_bytes / design.quotient.network.unit_bytes_per_s
+        self.link_time_s = design.quotient.time(design.counts) * unit_s
         self._block_bytes_per_s = block_bytes_per_s(workshop.topology)
         self.best: Choice | None = None
         self.best_pieces = 1
         self._times: list[float] = []
+        self._work = 0
         self._schedules: dict[tuple[int, Order], Schedule] = {}
 
     @property
@@ -111,7 +56,7 @@ class Search:
     def survey(self, beat: float) -> None:
         """Cut finer and finer, up to where `beat` is out of reach. Small pieces fill a pipeline sooner."""
         pieces, idle, exports = max(1, self.best_pieces // 2), 0, self.workshop.target.exports
-        while self._factor(pieces) <= self._most_factor and idle < 2 and not self.reached(_GOOD_ENOUGH):
+        while self._factor(pieces) <= self._most_factor and idle < 2 and not self.satisfied:
             before, transfers = self.best, len(self._schedule(pieces, Order()).transfers)
             least = self.workshop.least_cost(self.link_time_s, transfers)
             if before and (transfers > _MOST_TRANSFERS or least > min(before.cost, beat)):
@@ -135,13 +80,11 @@ class Search:
         assert self.best
         pieces, exports = self.best_pieces, self.workshop.target.exports
         small = self._chunk_bytes < _SMALL_BYTES
-        tries = min(
-            _REFINING_WORK // (self.best.prediction.messages + self.best.candidate.simulator.step_count), 24
-        )
+        tries = min(_REFINING_WORK // _work(self.best), 24)
         draw = random.Random(0)
         for attempt in range(min(tries, 3) if small or not exports else tries):
             unmoved = attempt >= 3 and len(set(self._times[-3:])) == 1
-            if unmoved or self.reached(max(_GOOD_ENOUGH - 0.004 * attempt, _FAIR)):
+            if unmoved or self.satisfied:
                 break
             order = Order(draw.uniform(0.3, 1.0), draw.uniform(0.3, 2.5)) if attempt != 1 else Order(1.0, 0.0)
             self._try(pieces, order, (1.2, 2.5, math.inf)[attempt] if attempt < 3 else draw.uniform(1.1, 3.0))
@@ -150,10 +93,12 @@ class Search:
             self._offer(pieces, self._schedule(pieces, Order()), Spread(math.inf, merge=True))
         return self.best
 
-    def reached(self, share: float) -> bool:
-        """Whether the best so far has this share of what its busiest link allows, or time is up."""
+    @property
+    def satisfied(self) -> bool:
+        """Whether the best so far is close enough to what its busiest link allows. Work lowers the bar."""
         if self.best is None:
             return False
+        share = _AT_FIRST - (_AT_FIRST - _AT_LAST) * min(1.0, self._work / _REFINING_WORK)
         return self.link_time_s >= share * self.best.prediction.time_s or self.workshop.deadline.passed()
 
     def _factor(self, pieces: int) -> int:
@@ -164,7 +109,8 @@ class Search:
         if (pieces, order) not in self._schedules:
             factor = self._factor(pieces)
             grain = max(1, self._shard * factor // pieces)
-            design = Counter({column: count * factor for column, count in self.design.items()})
+            counts = Counter({column: count * factor for column, count in self.design.counts.items()})
+            design = self.design._replace(counts=counts)
             self._schedules[pieces, order] = self.workshop.schedule(design, grain, self.size_bytes, order)
         return self._schedules[pieces, order]
 
@@ -183,8 +129,14 @@ class Search:
         candidate = self.workshop.candidate(schedule, spread)
         if candidate is not None:
             choice = self.workshop.choose_protocol(candidate, self.size_bytes, self.cost)
+            self._work += _work(choice)
             self._times.append(choice.prediction.time_s)
             log.debug("in %d pieces: %.1f us predicted", pieces, choice.prediction.time_us)
             if self.best is None or choice.cost < self.best.cost:
                 self.best, self.best_pieces = choice, pieces
         return candidate is not None
+
+
+def _work(choice: Choice) -> int:
+    """What it took to lower and simulate, in messages and steps."""
+    return choice.prediction.messages + choice.candidate.simulator.step_count + _WORK_PER_TRY

@@ -76,12 +76,10 @@ class Workshop:
         return 1 << max(1, min(most, (self.target.max_offset + 1) // self.demand.parts)).bit_length() - 1
 
     def schedule(self, design: Design, grain: int, size_bytes: int, order: Order) -> Schedule:
-        quotient, symmetry, grain = (
-            self.designer.quotient,
-            self.designer.symmetry,
-            min(grain, self.target.max_count),
+        symmetry, grain = self.designer.symmetry, min(grain, self.target.max_count)
+        return schedule_links(
+            design.quotient, symmetry, design.counts, grain, size_bytes, order, self.deadline
         )
-        return schedule_links(quotient, symmetry, design, grain, size_bytes, order, self.deadline)
 
     def candidate(self, schedule: Schedule, spread: Spread) -> Candidate | None:
         routes = self.proof.network.arcs if schedule.routes is None else schedule.routes
@@ -96,7 +94,7 @@ class Workshop:
     def fits(self, design: Design) -> bool:
         if not self.target.exports:
             return True
-        schedule = self.schedule(design, max(design.values()), BANDWIDTH_SIZE_BYTES, Order())
+        schedule = self.schedule(design, max(design.counts.values()), BANDWIDTH_SIZE_BYTES, Order())
         return self.candidate(schedule, Spread()) is not None
 
     def least_cost(self, link_time_s: float, transfers: int) -> float:

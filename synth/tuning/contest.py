@@ -1,0 +1,79 @@
+"""The best schedule at one size: the design that fills the links, a shallow one, or a classic."""
+
+import logging
+import math
+
+from synth.model.errors import NoScheduleError
+from synth.model.units import format_size
+from synth.solvers.designs import Design
+from synth.solvers.rounding import GOAL
+from synth.tuning.classics import Classics
+from synth.tuning.search import Search
+from synth.tuning.workshop import BANDWIDTH_SIZE_BYTES, Choice, Workshop
+
+log = logging.getLogger(__name__)
+
+_UNBEATABLE = 0.99  # of what the busiest link allows
+
+
+class Contest:
+    def __init__(self, workshop: Workshop) -> None:
+        self.workshop, self._classics = workshop, Classics(workshop)
+
+    def best(self, size_bytes: int) -> Choice:
+        ours = min((search.refined() for search in self.surveyed(size_bytes)), key=lambda choice: choice.cost)
+        return self.with_classics(ours)
+
+    def with_classics(self, ours: Choice) -> Choice:
+        """A classic algorithm instead, if one is faster. At large sizes it must fill the links too."""
+        size_bytes, time_s, link_s = (
+            ours.prediction.size_bytes,
+            ours.prediction.time_s,
+            ours.prediction.link_time_s,
+        )
+        if link_s >= _UNBEATABLE * time_s or self.workshop.deadline.passed():
+            return ours
+        filled_s = max(link_s, size_bytes / self.workshop.proof.certificate.bytes_per_s / GOAL) * (1 + 1e-9)
+        classic = self._classics.best(
+            size_bytes, time_s, filled_s if size_bytes >= BANDWIDTH_SIZE_BYTES else time_s
+        )
+        return classic if classic and classic.cost < ours.cost else ours
+
+    def surveyed(self, size_bytes: int) -> list[Search]:
+        """The best design so far, and the second if it is close. Neither is refined yet."""
+        workshop = self.workshop
+        filling = workshop.designer.filling(workshop.most_chunks(size_bytes), workshop.fits)
+        log.info("scheduling links for %s", format_size(size_bytes))
+        searches = [Search(workshop, filling, size_bytes)] if filling else []
+        for search in searches:
+            search.survey(math.inf)
+        leader = searches[0] if searches and searches[0].best else None
+        if not leader or (size_bytes < BANDWIDTH_SIZE_BYTES and not leader.satisfied):
+            for search in self._likeliest(size_bytes, leader):
+                search.survey(min((other.cost for other in searches), default=math.inf))
+                searches.append(search)
+        searches.sort(key=lambda search: search.cost)
+        if not searches or not searches[0].best:
+            raise workshop.misfit or NoScheduleError("no schedule was found")
+        return [search for search in searches[:2] if search.cost <= 1.03 * searches[0].cost]
+
+    def _likeliest(self, size_bytes: int, leader: Search | None) -> list[Search]:
+        """Try each shallow design once, cut as finely as suited the leader, and keep the best two."""
+        workshop, tried = self.workshop, []
+        seen, beat = ({_proportions(leader.design)}, leader.cost) if leader else (set(), math.inf)
+        for design in workshop.designer.shallow(workshop.most_chunks(size_bytes), size_bytes):
+            search = Search(workshop, design, size_bytes)
+            if _proportions(design) not in seen and search.link_time_s < beat:
+                seen.add(_proportions(design))
+                search.glance(leader.best_pieces if leader else 1)
+                beat = min(beat, search.cost)
+                tried.append(search)
+            if beat < math.inf and workshop.deadline.passed():
+                break
+        tried.sort(key=lambda search: search.cost)
+        return [search for search in tried[:2] if search.cost <= 1.15 * beat]
+
+
+def _proportions(design: Design) -> object:
+    common = math.gcd(*design.counts.values())
+    return design.quotient, frozenset((column, count // common) for column, count in design.counts.items())
