@@ -1,4 +1,4 @@
-"""Launches the `synth` command. Install the package first: `pip install -e .`"""
+"""Launches the `synth` command from a checkout."""
 
 from synth.cli import main
 

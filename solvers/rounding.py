@@ -52,7 +52,7 @@ class Rounding:
     deadline: Deadline
 
     def fewest_chunks(self, counts: list[int], fits: Callable[[Chunking], bool]) -> Chunking | None:
-        """The first of the rising counts that meets the goal and stays shallow, or else the best that fits."""
+        """The first of the rising counts that meets the goal and is shallow, or else the best that fits."""
         hopeful = [chunks for chunks in counts if self._ceiling(chunks) >= GOAL] or counts[-1:]
         selected = [column for column, amount in self.selection.amounts.items() if amount > 1e-9]
         shallow = 1.25 * self.quotient.depth(selected) + 1

@@ -4,6 +4,7 @@ Names load on first use, so that `synth.runtime` needs neither OR-Tools nor igra
 """
 
 from importlib import import_module
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -33,6 +34,10 @@ __all__ = [
     "to_networkx",
     "verify",
 ]
+
+# In a checkout, solvers/, topologies/ and emit/ lie beside this folder. Installing moves them inside.
+if (Path(__file__).parents[1] / "solvers" / "designs.py").is_file():
+    __path__.append(str(Path(__file__).parents[1]))
 
 _HOMES = (
     "model.errors",

@@ -13,10 +13,10 @@ from synth.model.schedule import Schedule
 from synth.solvers.baselines import classic
 from synth.solvers.baselines.cluster import Cluster, NotApplicableError
 from synth.tuning.fitting import Fitting
-from synth.tuning.workshop import Choice, Workshop
+from synth.tuning.workshop import BANDWIDTH_SIZE_BYTES, Choice, Workshop
 
-_MOST_RANKS = 16
-_MOST_TRANSFERS = 16_000
+_FEW_RANKS, _MOST_RANKS = 16, 64  # between these, only short schedules, and only where latency counts
+_MOST_TRANSFERS, _SHORT = 16_000, 1_000
 _WORTH_A_TRY = 0.99  # a form's link time over the time to beat
 
 
@@ -28,7 +28,8 @@ class Classics:
         """The fastest that the target would load and choose, of those whose busiest link is quick enough."""
         workshop, most_link_s = self._workshop, min(most_link_s, _WORTH_A_TRY * to_beat_s)
         best: Fitting | None = None
-        for form in self._forms:
+        large = workshop.demand.ranks > _FEW_RANKS and size_bytes >= BANDWIDTH_SIZE_BYTES
+        for form in [] if large else self._forms:
             fitting = Fitting(workshop, form, size_bytes, workshop.deadline, to_load=True)
             divides = form.chunks <= workshop.most_chunks(size_bytes) * workshop.demand.parts
             if divides and fitting.link_time_s < most_link_s and not workshop.deadline.passed():
@@ -47,16 +48,22 @@ class Classics:
         for form in self._applicable(Cluster(workshop.proof.network)):
             divides = (form.chunks // demand.parts).bit_count() == 1 or not workshop.target.exports
             routed = all((transfer.src, transfer.dst) in between for transfer in form.transfers)
-            if divides and routed and len(form.transfers) <= _MOST_TRANSFERS:
+            if (
+                divides
+                and routed
+                and len(form.transfers) <= (_MOST_TRANSFERS if demand.ranks <= _FEW_RANKS else _SHORT)
+            ):
                 forms.append(form)
         return forms
 
     def _applicable(self, cluster: Cluster) -> Iterator[Schedule]:
         demand = self._workshop.demand
         algorithms = [classic.direct]
-        if Shape.PATH not in demand.collective.phases and not demand.collective.rooted:
-            algorithms += [classic.halving_doubling, classic.hierarchical, classic.ring]
-            algorithms += [classic.ring_in_powers_of_two] * self._workshop.target.exports
+        if Shape.PATH in demand.collective.phases:
+            algorithms += [classic.rail_relayed]
+        elif not demand.collective.rooted:
+            algorithms += [classic.halving_doubling, classic.hierarchical]
+            algorithms += [classic.ring, classic.ring_in_powers_of_two] * (demand.ranks <= _FEW_RANKS)
         for algorithm in algorithms:
             try:
                 yield from algorithm(cluster, demand)

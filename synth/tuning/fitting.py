@@ -68,8 +68,10 @@ class Fitting:
         self.link_time_s = float((loads / workshop.topology.capacity).max()) * size_bytes / form.chunks
         self._block_bytes = self.link_time_s * block_bytes_per_s(workshop.topology)
         self._instance_chunks = float(sent.min())  # what one instance of one ring or tree sends to a peer
+        # A baseline may take longer, and a long message costs less to lower than its chunks one by one.
+        work = sent.sum() if to_load else max(len(form.transfers), sent.sum() / 4)
         self._most_instances = min(
-            _MOST_INSTANCES, size_bytes / form.chunks / _SMALLEST_PIECE_BYTES, _MOST_CHUNKS_SENT / sent.sum()
+            _MOST_INSTANCES, size_bytes / form.chunks / _SMALLEST_PIECE_BYTES, _MOST_CHUNKS_SENT / work
         )
         if to_load:
             most = workshop.most_chunks(size_bytes) * workshop.demand.parts // form.chunks

@@ -37,11 +37,10 @@ def cover(workshop: Workshop, min_bytes: int, max_bytes: int, most: int) -> list
     for size in dict.fromkeys([sizes[0], sizes[-1], *sizes[2::2]]):
         if len(searches) < 2 or not workshop.deadline.passed():
             searches.append(contest.surveyed(size)[0])
-    choices = [contest.with_classics(search.best) for search in searches if search.best]
+    choices = [search.best for search in searches if search.best]
     # Only what would be used is worth refining.
-    choices += [
-        searches[index].refined() for _, _, index in _partition(_regrets(workshop, choices, sizes), most)
-    ]
+    for _, _, index in _partition(_regrets(workshop, choices, sizes), most):
+        choices.append(contest.with_classics(searches[index].refined()))
     runs = _partition(_regrets(workshop, choices, sizes), most)
     starts = [min_bytes] + [sizes[first] for first, _, _ in runs[1:]] + [max_bytes + 1]
     windows = []
