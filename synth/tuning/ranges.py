@@ -34,7 +34,8 @@ def cover(workshop: Workshop, min_bytes: int, max_bytes: int, most: int) -> list
     # Sizes at which a call has a power of two per part, as most do. A narrow range is judged by its start.
     sizes = [unit << k for k in range(64) if min_bytes <= unit << k <= max_bytes] or [min_bytes]
     contest, searches = Contest(workshop), list[Search]()
-    for size in dict.fromkeys([sizes[0], sizes[-1], *sizes[2::2]]):
+    stride = 3 if most <= 2 else 2  # doublings between the sizes that get a search of their own
+    for size in dict.fromkeys([sizes[0], sizes[-1], *sizes[stride::stride]]):
         if len(searches) < 2 or not workshop.deadline.passed():
             searches.append(contest.surveyed(size)[0])
     choices = [search.best for search in searches if search.best]
