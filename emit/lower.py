@@ -27,6 +27,14 @@ def lower(
     return {rank: _RankLowering(schedule, target, in_place, rank).run(lanes) for rank in ranks}
 
 
+def without_copies(gpus: dict[int, Gpu]) -> dict[int, Gpu]:
+    """With fused operations, the in-place program is the out-of-place one less the blocks that copy."""
+    return {
+        rank: gpu._replace(blocks=tuple(block for block in gpu.blocks if block.send != block.recv))
+        for rank, gpu in gpus.items()
+    }
+
+
 class _RankLowering:
     def __init__(self, schedule: Schedule, target: Target, in_place: bool, rank: int) -> None:
         self.schedule, self.target, self.in_place, self.rank = schedule, target, in_place, rank

@@ -1,8 +1,10 @@
 """A tuned schedule as the files that its target loads, and what else the target needs to run them."""
 
+from collections.abc import Iterator
 from dataclasses import replace
+from functools import cache
 
-from synth.emit.lower import lower
+from synth.emit.lower import lower, without_copies
 from synth.emit.msccl_writer import to_xml
 from synth.emit.mscclpp_machine import instructions, require_runnable
 from synth.emit.mscclpp_writer import to_plan_json
@@ -50,8 +52,7 @@ def within_reach(windows: list[Window], request: Request) -> list[Window]:
 
 def export(window: Window, request: Request, topology: Topology) -> tuple[Export, ...]:
     target, files = request.target, []
-    for in_place in request.in_place if target.exports else ():
-        program = _program(window, request, in_place)
+    for program in _programs(window, request) if target.exports else ():
         stem = program.name.removeprefix("synth-")
         scratch_chunks = max(gpu.scratch_chunks for gpu in program.gpus.values())
         if target.one_sided:
@@ -74,12 +75,17 @@ def runtime_setup(target: Target, topology: Topology, routes: Routes) -> Setup:
     return Setup((), variables, tuple(notes))
 
 
-def _program(window: Window, request: Request, in_place: bool) -> Program:
-    candidate, name, ranks = window.choice.candidate, request.demand.collective.name, request.demand.ranks
+def _programs(window: Window, request: Request) -> Iterator[Program]:
+    candidate, target, demand = window.choice.candidate, request.target, request.demand
+    name, shape = demand.collective.name, (demand.ranks, candidate.schedule.chunks, candidate.lanes.channels)
     stem = f"{name}-from-{format_size(window.min_bytes)}" if request.is_range else name
-    stem += "-inplace" if in_place else "-outofplace"
-    gpus = lower(candidate.schedule, candidate.lanes, request.target, in_place, range(ranks))
-    shape = (ranks, candidate.schedule.chunks, candidate.lanes.channels, window.choice.protocol)
-    return Program(
-        f"synth-{stem}", name, *shape, in_place, not in_place, window.min_bytes, window.max_bytes, gpus
+    lowered = cache(
+        lambda in_place: lower(candidate.schedule, candidate.lanes, target, in_place, range(demand.ranks))
     )
+    for in_place in request.in_place:
+        gpus = without_copies(lowered(False)) if in_place and target.fused else lowered(in_place)
+        title, sizes = (
+            f"synth-{stem}-{'inplace' if in_place else 'outofplace'}",
+            (window.min_bytes, window.max_bytes),
+        )
+        yield Program(title, name, *shape, window.choice.protocol, in_place, not in_place, *sizes, gpus)

@@ -16,7 +16,7 @@ from synth.tuning.fitting import Fitting
 from synth.tuning.workshop import BANDWIDTH_SIZE_BYTES, Choice, Workshop
 
 _FEW_RANKS, _MOST_RANKS = 16, 64  # between these, only short schedules, and only where latency counts
-_MOST_TRANSFERS, _SHORT = 16_000, 1_000
+_MOST_CHUNKS_SENT, _SHORT = 16_000, 400
 _WORTH_A_TRY = 0.99  # a form's link time over the time to beat
 
 
@@ -51,7 +51,8 @@ class Classics:
             if (
                 divides
                 and routed
-                and len(form.transfers) <= (_MOST_TRANSFERS if demand.ranks <= _FEW_RANKS else _SHORT)
+                and sum(t.chunks for t in form.transfers)
+                <= (_MOST_CHUNKS_SENT if demand.ranks <= _FEW_RANKS else _SHORT)
             ):
                 forms.append(form)
         return forms

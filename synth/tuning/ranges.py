@@ -8,9 +8,10 @@ import numpy as np
 from synth.model.arrays import Floats
 from synth.tuning.contest import Contest
 from synth.tuning.search import Search
-from synth.tuning.workshop import Choice, Workshop
+from synth.tuning.workshop import BANDWIDTH_SIZE_BYTES, Choice, Workshop
 
 _WINDOW_COST = 0.001  # another window must save about 3% at one size
+_LARGE_WEIGHT = 9.0  # a percent of a large call is far more time, and counts as three of a small one
 _HOPELESS = 1.3  # times the best: such a choice is estimated and not simulated
 
 
@@ -72,7 +73,8 @@ def _regrets(workshop: Workshop, choices: list[Choice], sizes: list[int]) -> Flo
                 if floor_s + waiting_s[row] / 2 < _HOPELESS * best_s and not late:
                     waiting_s[row] = simulator.predict(size, protocol).time_s - floor_s
                 times[row, column] = floor_s + (waiting_s[row] or best_s)
-    return np.log(times / times.min(axis=0)) ** 2
+    weights = np.where(np.array(sizes) >= BANDWIDTH_SIZE_BYTES, _LARGE_WEIGHT, 1.0)
+    return weights * np.log(times / times.min(axis=0)) ** 2
 
 
 def _partition(regret: Floats, most: int) -> list[tuple[int, int, int]]:
