@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import json
 import math
+import signal
 import sys
 import tempfile
 from pathlib import Path
@@ -118,6 +119,7 @@ def main(
     **options: Any,
 ) -> None:
     """Measure synthesized plans beside gloo's own collectives, on rate-limited links. Needs root."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # unwind, so that the plan's folder goes too
     try:
         # gloo's own collectives can take minutes on slow links.
         trial = Trial((parse_size(size),), iterations=iterations, slices=slices, baseline=True, timeout_s=900)

@@ -4,7 +4,6 @@ import json
 import multiprocessing
 import os
 import shutil
-import signal
 import tempfile
 import threading
 from collections.abc import Callable
@@ -97,7 +96,7 @@ def _rank_main(
     enter: Callable[[int], None] | None,
     folder: Path,
 ) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent gets it too, and ends the ranks
+    os.setpgid(0, 0)  # a signal to the whole job, such as Ctrl-C, is the parent's to act on
     watcher = threading.Thread(target=_follow_parent, args=(pipe, folder), daemon=True)
     watcher.start()
     os.environ.update(loopback_environment())
