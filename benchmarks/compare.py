@@ -33,11 +33,12 @@ class Case(NamedTuple):
 CHARTED = Case("dgx-a100", 2, "allgather")
 CASES = (
     Case("ndv2", 1, "allgather"),
+    Case("ndv2", 1, "allreduce"),
     Case("ndv2", 2, "allgather"),
     Case("ndv2", 2, "alltoall"),
+    Case("ndv2", 4, "allgather"),
     Case("dgx-2", 2, "allgather"),
     Case("dgx-a100", 1, "allreduce"),
-    Case("dgx-a100", 2, "allreduce"),
     Case("dgx-a100", 4, "alltoall"),
 )
 

@@ -69,6 +69,7 @@ def test_every_form_is_correct_in_one_instance_and_in_three(name, collective):
         ("hierarchical", "dgx-a100", 4, "allreduce", 25 * 32 / 6),
         ("direct", "dgx-2", 1, "alltoall", 150 * 16 / 15),
         ("rail-relayed", "dgx-a100", 4, "alltoall", 25 * 32 / 24),
+        ("rail-relayed", "ndv2", 2, "alltoall", 12.5 * 16 / 64),  # no detour inside a host takes the NIC
     ],
 )
 def test_the_busiest_link_allows_what_arithmetic_says(name, topo, nodes, collective, ceiling_GBps):

@@ -191,12 +191,14 @@ def rail_relayed(cluster: Cluster, demand: Demand) -> Iterator[Schedule]:
     if len(cluster.hosts) == 1 and len(arcs) == cluster.ranks * (cluster.ranks - 1):
         raise NotApplicableError("every pair has a route inside the one host, so nothing is relayed")
     graph, load = Digraph(cluster.ranks, arcs.src, arcs.dst), np.zeros(len(arcs))
+    host = np.array([cluster.place[rank][0] for rank in range(cluster.ranks)])
+    lengths = cluster.ranks * np.where(host[arcs.src] == host[arcs.dst], 1, cluster.ranks)  # stay in the host
 
     def way(src: int, dst: int) -> list[int]:
         taken = [arcs.between[src, dst]] if (src, dst) in arcs.between else []
         if not taken and src != dst:
             busy = (load + 1) * cluster.s_per_byte
-            taken = graph.shortest_paths(src, [dst], (cluster.ranks + busy / busy.max()).tolist())[0]
+            taken = graph.shortest_paths(src, [dst], (lengths + busy / busy.max()).tolist())[0]
         load[taken] += 1
         return arcs.dst[taken].tolist()
 

@@ -48,7 +48,7 @@ class Sketch:
     switches: tuple[tuple[int, ...], ...] = ()
     tie_break: TieBreak = TieBreak.NONE
     relays: tuple[tuple[int, int], ...] = ()  # (sender, receiver), between every two machines
-    sender_of: dict[int, int] = field(default_factory=dict)  # the one way out for a GPU's chunks
+    sender_of: dict[int, int] = field(default_factory=dict, hash=False)  # the way out for a GPU's chunks
     own_chunks_first: bool = False
     offsets: tuple[tuple[int, int], ...] = ()  # (offset, size) of each rotation that the routes must keep
     pieces: int = 1

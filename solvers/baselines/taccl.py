@@ -1,7 +1,7 @@
 """Our reimplementation of TACCL (Shah et al., NSDI 2023): routing, ordering, then contiguity."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from synth.model.collective import Demand, Shape
 from synth.model.errors import NoScheduleError
@@ -11,7 +11,7 @@ from synth.solvers.baselines.contiguity import join
 from synth.solvers.baselines.logical import PROFILES, Chunk, LogicalTopology, Profile
 from synth.solvers.baselines.ordering import Send, order
 from synth.solvers.baselines.routing import route
-from synth.solvers.baselines.sketch import Sketch
+from synth.solvers.baselines.sketch import Sketch, TieBreak
 from synth.solvers.baselines.sketching import default_sketch
 
 _ROUTING_SHARE = 0.8  # of the time for the MILPs
@@ -41,18 +41,31 @@ class Taccl:
             solver,
             seconds,
         )
-        self._solved: dict[Profile, Synthesized] = {}
+        self._solved: dict[tuple[Profile, Sketch], Synthesized] = {}
 
     def at(self, size_bytes: int) -> list[Synthesized]:
         """TACCL is profiled for chunks of 1 KiB, 32 KiB and 1 MiB. A size gets the nearest and largest."""
         chunk_bytes = size_bytes / self.demand.ranks / (self.sketch.pieces if self.sketch else 1)
         nearest = min(PROFILES, key=lambda profile: abs(math.log(profile.chunk_bytes / chunk_bytes)))
-        profiles = dict.fromkeys([nearest, PROFILES[-1]])
-        self._solved |= {profile: self._solve(profile) for profile in profiles if profile not in self._solved}
-        return [self._solved[profile] for profile in profiles]
+        tries = [
+            (profile, sketch)
+            for profile in dict.fromkeys([nearest, PROFILES[-1]])
+            for sketch in self._sketches(profile)
+        ]
+        for profile, sketch in tries:
+            if (profile, sketch) not in self._solved:
+                self._solved[profile, sketch] = self._solve(profile, sketch)
+        return [self._solved[each] for each in tries]
 
-    def _solve(self, profile: Profile) -> Synthesized:
-        sketch = self.sketch or default_sketch(self.cluster, small=profile == PROFILES[0])
+    def _sketches(self, profile: Profile) -> list[Sketch]:
+        """Few pairs make long chains, which can stall. So the largest chunks also get a sketch with many."""
+        if self.sketch:
+            return [self.sketch]
+        sketch = default_sketch(self.cluster, small=profile == PROFILES[0])
+        both = sketch.switches and profile == PROFILES[-1]
+        return [sketch, replace(sketch, tie_break=TieBreak.MANY_PAIRS)] if both else [sketch]
+
+    def _solve(self, profile: Profile, sketch: Sketch) -> Synthesized:
         logical, phases = LogicalTopology(self.cluster, sketch, profile), self.demand.collective.phases
         chunks = [Chunk(*shard, piece) for shard in self.demand.shards() for piece in range(sketch.pieces)]
         routed = route(logical, chunks, self.solver, self.seconds * _ROUTING_SHARE)
