@@ -113,7 +113,10 @@ class Activity:
         return sorted(found, key=lambda orbit: -round(orbit.busy, 4))
 
     def loads_over_time(self, orbits: list[Orbit], bins: int) -> Floats:
-        """Orbits by equal parts of `span_s`: the share of capacity in use, at messages' mean rates."""
+        """Orbits by equal parts of `span_s`: the share of capacity in use, at messages' mean rates.
+
+        Mean rates can add up to a little more than 1 in a part.
+        """
         edges, moved = np.linspace(0, self.span_s, bins + 1), np.zeros((len(self.src), bins))
         order = np.argsort(self.connection, kind="stable")
         for messages in np.split(order, np.flatnonzero(np.diff(self.connection[order])) + 1):
@@ -125,7 +128,17 @@ class Activity:
             np.array([orbit.resources[0] for orbit in orbits], dtype=np.int64)
         )
         busy_s = np.array([users.row_sums(column) for column in moved.T]).T
-        return np.minimum(busy_s / (self.span_s / bins), 1.0)
+        return _within_capacity(busy_s / (self.span_s / bins))
+
+
+def _within_capacity(loads: Floats) -> Floats:
+    """Mean rates overfill some moments. The excess goes to others in which the link works."""
+    excess, moments = np.zeros(len(loads)), range(loads.shape[1])
+    for moment in (*moments, *reversed(moments)):
+        wanted = loads[:, moment] + excess
+        loads[:, moment] = np.minimum(wanted, loads[:, moment] > 0)
+        excess = wanted - loads[:, moment]
+    return loads
 
 
 def _role(topology: Topology, resource: int) -> tuple[LinkKind | None, str]:
