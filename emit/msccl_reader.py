@@ -15,19 +15,24 @@ MAX_RANKS = 1024
 MAX_CHUNKS = 2**20
 MAX_CHUNK_MOVES = 20_000_000
 _MAX_DEPTH = 32
+_MOST_ATTRIBUTES, _MOST_CHILDREN = 16, 1024
 _REJECTED = "rejected"
 _STEP_NUMBERS = ("srcoff", "dstoff", "cnt", "depid", "deps", "hasdep", "s")
 
 # The runtimes' parser is hand-written, and takes much less than XML allows.
-_COMMENT = re.compile(rb"<!--.*?-->", re.DOTALL)
-_PLAIN_FILE = re.compile(rb'(?:[ \r\n]*+</?[\w:.-]++(?: ++[\w:.-]++="[^"]*+")*+ *+/?>)*+[ \r\n]*+')
+_COMMENT = re.compile(rb"<!--.*?(?:-->|\Z)", re.DOTALL)
+_NAME = rb"[\w:.-]{1,253}+"
+_ATTRIBUTE = rb'(?:name="[^"]{0,255}+"|' + _NAME + rb'="[^"&]{0,255}+")'
+_PLAIN_FILE = re.compile(rb"(?:[ \r\n]*+</?" + _NAME + rb"(?: ++" + _ATTRIBUTE + rb")*+ *+/?>)*+[ \r\n]*+")
 _QUIRKS = {
     rb"\A\xef\xbb\xbf": "a byte-order mark",
     rb"<\?": "an <?xml ?> line",
     rb"\t": "a tab",
     rb"=\s*'": "a value in single quotes",
     rb" =|= ": "a space next to =",
-    rb"<[^>]*?[\r\n]": "a line break inside a tag",
+    rb'="[^"]{256}|[ <][\w:.-]{254}': "a name or a value that long",
+    rb'="[^"]*&': "an entity",
+    rb"<[^<>]*?[\r\n]": "a line break inside a tag",
     rb"": "text between tags",
 }
 
@@ -41,13 +46,20 @@ class _Element:
 
 def read_xml(content: bytes, target: Target | None, faults: Faults) -> tuple[Program, Target]:
     """With no target, the file is judged as msccl's, unless only the later loaders know its collective."""
-    algo = _Parser(faults).parse(content)
+    bare = _without_comments(content)
+    parser = _Parser(faults)
+    algo = parser.parse(bare)
     header = algo.attributes
     if target is None:
         target = TARGETS[
             "msccl-azure" if header.get("coll") in ("reducescatter", "gather", "scatter") else "msccl"
         ]
-    _check_syntax(content, faults)
+    _check_syntax(content, bare, faults)
+    if parser.highest_number >= target.max_steps:
+        faults.add(
+            "broken limit",
+            f"a step has s={parser.highest_number}, and {target.name} allows {target.max_steps} steps",
+        )
     required = ("outofplace", "minBytes", "maxBytes") if target.directory else ("name",)
     _require(
         "algo",
@@ -66,6 +78,10 @@ def read_xml(content: bytes, target: Target | None, faults: Faults) -> tuple[Pro
         rank: _gpu(rank, element, faults) for rank, element in _by_id("gpu", algo.children, ranks, faults)
     }
     collective = _collective(header, target, faults)
+    if collective in ("gather", "scatter"):
+        chunks *= ranks  # their files count the chunks of one rank's part
+    if (collective, header.get("name"), target.directory) == ("alltoall", "2D", False):
+        faults.add("never chosen", "msccl runs a routine of its own in place of an alltoall named 2D")
     protocols = {protocol.name: protocol for protocol in target.protocols}
     if header.get("proto", "Simple") not in protocols:
         faults.add(_REJECTED, f"proto is {quote(header['proto'])}, and must be one of {', '.join(protocols)}")
@@ -84,7 +100,8 @@ class _Parser:
         self.faults, self.top = faults, _Element({})
         self.open: list[_Element | None] = [self.top]
         self.in_step = False
-        self.moves = 0
+        self.moves = self.highest_number = 0
+        self.children = [0]  # of each open element
 
     def parse(self, content: bytes) -> _Element:
         parser = expat.ParserCreate()
@@ -105,17 +122,22 @@ class _Parser:
         parent, depth, element = self.open[-1], len(self.open), None
         if depth > _MAX_DEPTH:
             raise InputError(f"the XML is nested more than {_MAX_DEPTH} deep")
-        if len(attributes) > 16 or self.in_step:
+        if len(attributes) > _MOST_ATTRIBUTES or self.in_step:
             self.faults.add(_REJECTED, f"a <{tag[:20]}> has more than 16 attributes, or lies inside a <step>")
         if parent is not None and depth == 4 and tag == "step":
             parent.steps.append(self._step(attributes))
             self.in_step = True
         elif parent is not None and depth < 4 and tag == ("algo", "gpu", "tb")[depth - 1]:
             parent.children.append(element := _Element(attributes))
+        self.children[-1] += 1
+        if self.children[-1] == _MOST_CHILDREN + 1:
+            self.faults.add(_REJECTED, f"an element has more than {_MOST_CHILDREN:,} children")
         self.open.append(element)
+        self.children.append(0)
 
     def _end(self, _: str) -> None:
         self.open.pop()
+        self.children.pop()
         self.in_step = False
 
     def _step(self, attributes: dict[str, str]) -> Step:
@@ -138,10 +160,11 @@ class _Parser:
                 "malformed", f"a step has type {quote(op)}, srcbuf {quote(src)} and dstbuf {quote(dst)}"
             )
             op, src, dst = "nop", "i", "o"
-        if signals not in (0, 1) or not 0 <= number < 256:
+        if signals not in (0, 1) or number < 0:
             self.faults.add(
-                _REJECTED, f"a step has s={number} and hasdep={signals}, which must be 0 to 255, and 0 or 1"
+                _REJECTED, f"a step has s={number} and hasdep={signals}, which must be 0 or more, and 0 or 1"
             )
+        self.highest_number = max(self.highest_number, number)
         self.moves += max(chunks, 1)
         if self.moves > MAX_CHUNK_MOVES:
             raise InputError(f"the steps move more than {MAX_CHUNK_MOVES:,} chunks, which is the limit")
@@ -158,20 +181,27 @@ def _integer(text: str) -> int:
     return min(value, 2**63 - 1) * (-1 if match[1] == "-" else 1)
 
 
-def _check_syntax(content: bytes, faults: Faults) -> None:
+def _without_comments(content: bytes) -> bytes:
+    """The loaders allow anything in a comment, which XML does not. Line numbers are kept."""
+    return _COMMENT.sub(lambda comment: b"\n" * comment[0].count(b"\n"), content)
+
+
+def _check_syntax(content: bytes, bare: bytes, faults: Faults) -> None:
     if re.search(rb"<!--[^ >]{0,300}=", content):
         faults.add(_REJECTED, "the loader's parser does not take a comment whose first word holds =")
-    bare = _COMMENT.sub(b"", content)
     if not _PLAIN_FILE.fullmatch(bare):
         quirk = next(name for pattern, name in _QUIRKS.items() if re.search(pattern, bare))
         faults.add(_REJECTED, f"the loader's parser does not take {quirk}")
+    for tag in re.findall(rb"<[^<>]*>", bare) if re.search(rb'[\w"]  ', bare) else ():
+        if re.sub(rb'"[^"]*"', b"", tag).rstrip(b" />").count(b" ") > _MOST_ATTRIBUTES:
+            faults.add(
+                _REJECTED, f"the loader keeps {_MOST_ATTRIBUTES} attributes, and each extra space takes one"
+            )
 
 
 def _require(tag: str, attributes: dict[str, str], names: Iterable[str], faults: Faults) -> None:
     if missing := [name for name in names if name not in attributes]:
         faults.add(_REJECTED, f"<{tag}> lacks {', '.join(missing)}")
-    if any(len(value) > 255 for value in attributes.values()):
-        faults.add(_REJECTED, f"<{tag}> has a value longer than 255 characters")
 
 
 def _by_id(tag: str, elements: list[_Element], count: int, faults: Faults) -> list[tuple[int, _Element]]:

@@ -10,18 +10,25 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from synth.api import bound, evaluate, solve, verify
     from synth.comparison.compare import compare
+    from synth.evaluation import Evaluation
     from synth.model.errors import FaultyFileError, InputError, NoScheduleError, SynthError
     from synth.model.plan_document import load_plan
     from synth.model.topology import Topology
     from synth.report.writing import save_report
+    from synth.results import Bound, Solution
     from synth.topologies import from_networkx, load_topology, save_topology, to_networkx
+    from synth.verification import Verdict
 
 __all__ = [
+    "Bound",
+    "Evaluation",
     "FaultyFileError",
     "InputError",
     "NoScheduleError",
+    "Solution",
     "SynthError",
     "Topology",
+    "Verdict",
     "bound",
     "compare",
     "evaluate",

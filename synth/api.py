@@ -12,6 +12,7 @@ from synth.check.selection import Call
 from synth.evaluation import Evaluation, evaluate_checked
 from synth.model import fields
 from synth.model.collective import Demand
+from synth.model.files import as_path
 from synth.model.plan import Plan
 from synth.model.targets import PLAN, Target, target_named
 from synth.model.units import parse_size
@@ -84,8 +85,9 @@ def verify(
 ) -> Verdict:
     """Check a plan, a certificate or a runtime's file. Describe a call to learn if it would be chosen."""
     element_bytes = fields.integer(element_bytes, "--element-bytes", 1, 16)
+    ranks = None if ranks is None else fields.integer(ranks, "--ranks", 1, 2**31)
     call = Call(None if size is None else parse_size(size), ranks, in_place, element_bytes)
-    return verdict(check_file(Path(file), _loader(target)), call)
+    return verdict(check_file(as_path(file), _loader(target)), call)
 
 
 def evaluate(
@@ -93,7 +95,7 @@ def evaluate(
 ) -> Evaluation:
     """The predicted time of a plan or a runtime's file. The size defaults to a plan's own, or to 1GiB."""
     topology = load_topology(topo, **machine)
-    checked = check_file(Path(file), _loader(target))
+    checked = check_file(as_path(file), _loader(target))
     usual = (
         checked.content.schedules[-1].size_bytes if isinstance(checked.content, Plan) else asked.DEFAULT_SIZE
     )

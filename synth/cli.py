@@ -55,6 +55,8 @@ class _Synth(click.Group):
             return super().invoke(ctx)
         except SynthError as error:
             _fail(ctx, str(error), error.exit_status)
+        except KeyboardInterrupt:
+            _fail(ctx, "interrupted", 130)
         except MemoryError:
             _fail(ctx, "out of memory", 1)
         finally:

@@ -1,5 +1,6 @@
 """The predicted time of a file, ours or anyone's, on a machine."""
 
+import logging
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,9 +20,12 @@ from synth.model.routes import Routing, runtime_routes
 from synth.model.schedule import Symmetry
 from synth.model.targets import PLAN, UNLIMITED, Target
 from synth.model.topology import Topology
+from synth.model.units import format_size
 from synth.solvers.rings import hosts_of
 from synth.tuning.workshop import Candidate
 from synth.verification import Checked
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,6 +76,10 @@ def evaluate_checked(checked: Checked, topology: Topology, size_bytes: int) -> E
         )
     if isinstance(content, Plan):
         return Evaluation(demand, _predict_plan(content, topology, size_bytes), errors)
+    if isinstance(content, Program) and not content.min_bytes <= size_bytes <= content.max_bytes:
+        log.warning(
+            "%s is outside the file's window, so the runtime would not use it", format_size(size_bytes)
+        )
     if isinstance(content, MscclppPlan):
         errors, content = errors + _unmappable(content, topology), to_program(content)
     return Evaluation(demand, _predict_program(content, checked.target or PLAN, topology, size_bytes), errors)
@@ -112,4 +120,5 @@ def _predict_plan(plan: Plan, topology: Topology, size_bytes: int) -> Prediction
     routing = PLAN.routing if plan.certificate.routing is Routing.ALL else plan.certificate.routing
     routes = runtime_routes(topology, routing) if schedule.routes is None else schedule.routes
     machine = Machine(topology, routes, schedule.symmetry if at_home else Symmetry(topology.gpus))
-    return Candidate.of(schedule, Spread(), PLAN, machine).simulator.predict(size_bytes, PLAN.protocols[0])
+    candidate = Candidate.of(schedule, Spread(), PLAN, machine, plan.certificate)
+    return candidate.simulator.predict(size_bytes, PLAN.protocols[0])

@@ -1,13 +1,16 @@
 """The output folder. Only files that synth wrote are ever replaced."""
 
+import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 
 from synth.model.errors import InputError
-from synth.model.files import write_files
+from synth.model.files import as_path, write_files
+
+log = logging.getLogger(__name__)
 
 _OURS = re.compile(rb'\{\s*"(format|name)": "synth-|<algo name="synth-|(#|<!--) Written by synth')
 
@@ -20,7 +23,7 @@ class OutputFolder:
     def at(folder: Path | str | None, label: str) -> "OutputFolder":
         """The given folder, or a name under `./synth-out/` that is not taken."""
         if folder is not None:
-            return OutputFolder(Path(folder).expanduser().absolute())
+            return OutputFolder(as_path(folder).absolute())
         stem = re.sub(r"[^A-Za-z0-9_]+", "-", label).strip("-")[-80:]
         names = (Path("synth-out", stem + f"-{number}" * (number > 1)).absolute() for number in count(1))
         try:
@@ -43,6 +46,11 @@ class OutputFolder:
         for path in sorted(self.path.glob(superseded)) if superseded else ():
             if path not in contents and not _is_theirs(path):
                 path.unlink()
+
+    def warn_of_others(self, pattern: str, written: Container[Path], consequence: str) -> None:
+        for path in sorted(self.path.glob(pattern)):
+            if path not in written:
+                log.warning("%s is not from this run%s", path, consequence)
 
 
 def _claim(path: Path) -> bool:

@@ -91,7 +91,13 @@ def _size_range(window: Window, exports: tuple[Export, ...], proof: Proof) -> Si
 def _call_notes(request: Request, ranges: list[SizeRange]) -> list[str]:
     """What makes a runtime skip a file, or costs it memory, without a word."""
     target, notes = request.target, []
-    multiple = ranges[0].chunks * target.alignment_bytes
+    multiple = ranges[-1].chunks * target.alignment_bytes
+    if target.exports and request.is_range and multiple.bit_count() > 1:
+        parts = ", ".join(dict.fromkeys(str(each.chunks) for each in ranges))
+        notes.append(
+            f"{target.name} takes only calls that divide into a file's equal chunks ({parts})."
+            f" With {request.demand.ranks} ranks, make each rank's part a power of two."
+        )
     if target.exports and not request.is_range and request.max_bytes % multiple:
         nearest = max(1, request.max_bytes // multiple) * multiple
         notes.append(

@@ -1,6 +1,5 @@
 """What the user asked for, checked once."""
 
-import math
 import re
 from dataclasses import dataclass
 
@@ -72,7 +71,7 @@ def size_range(size: object, sizes: object) -> tuple[int, int]:
 
 def layouts(name: str, demand: Demand) -> tuple[bool, ...]:
     """Whether each export is in place. Alltoall never is: its blocks would overwrite each other."""
-    chosen = _LAYOUTS.get(name.strip().lower().replace("_", "-"))
+    chosen = _LAYOUTS.get(str(name).strip().lower().replace("_", "-"))
     if chosen is None:
         raise unknown("layout", name, _LAYOUTS)
     if demand.collective.name != "alltoall":
@@ -85,6 +84,6 @@ def layouts(name: str, demand: Demand) -> tuple[bool, ...]:
 def time_limit_s(seconds: object) -> float | None:
     if seconds is None:
         return None
-    if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not 0 < seconds < math.inf:
+    if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not 0 < seconds < 1e12:
         raise InputError(f"the time limit must be a number of seconds above zero, not {quote(seconds)}")
     return float(seconds)

@@ -196,6 +196,9 @@ class Solution:
         output.write(
             files, f"{target.name}/{name}-*" if target.directory else "nccl-*" if target == NCCL else None
         )
+        output.warn_of_others(f"{name}-*place.*", exports, ", and may be for another machine or size")
+        if target.directory:
+            output.warn_of_others(f"{target.name}/*", exports, f", and {target.name} loads every file there")
         own = (output.path / plan, output.path / certificate, output.path / script)
         return Saved(output.path, *own, exports, variables, tuple(companions.values()))
 

@@ -21,7 +21,7 @@ from synth.model.plan import Plan
 from synth.model.plan_document import MAX_FILE_BYTES, from_document
 from synth.model.program import Program
 from synth.model.routes import Routes, runtime_routes
-from synth.model.targets import MSCCLPP, Target
+from synth.model.targets import MSCCLPP, NCCL, Target
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,10 +68,12 @@ def check_file(path: Path, target: Target | None) -> Checked:
 
 def check_content(content: bytes, target: Target | None, routes: Routes | None = None) -> Checked:
     """`routes` spares finding the runtime's routes again."""
-    faults = Faults()
+    faults, stock = Faults(), target is NCCL
     target = target if target and target.exports else None
     opening = content[:4096].lstrip(b"\xef\xbb\xbf\xff\xfe\x00 \t\r\n")[:1]
     if opening == b"<":
+        if stock:
+            raise InputError("stock NCCL cannot load XML: name another --target")
         if target and target.one_sided:
             raise InputError(f"{target.name} loads JSON plans, not XML: leave out --target")
         program, target = read_xml(content, target, faults)
@@ -140,9 +142,8 @@ def verdict(checked: Checked, call: Call) -> Verdict:
     subject = f"a {type(content).__name__.lower()} for {demand.collective.name} on {demand.ranks} ranks"
     subject += f", with a bound of {certificate.bytes_per_s / 1e9:.6g} GB/s"
     if call.ranks in (None, demand.ranks):
-        return Verdict(
-            subject, errors, chosen=None if call.ranks is None and call.size_bytes is None else True
-        )
+        asked = isinstance(content, Plan) and bool(call.ranks or call.size_bytes)
+        return Verdict(subject, errors, chosen=True if asked else None)
     return Verdict(
         subject, errors, chosen=False, reasons=(f"the file is for {demand.ranks} ranks, not {call.ranks}",)
     )

@@ -6,6 +6,7 @@ import pytest
 from machines import machine, random_graph
 from pytest import approx
 
+import synth
 from synth.check.connections import Machine
 from synth.check.plan import check_schedule
 from synth.comparison.baselines import BASELINES
@@ -41,7 +42,8 @@ def faults_of(cluster, schedule):
 
 def predicted(cluster, schedule, symmetry):
     on = Machine(cluster.network.topology, cluster.arcs, symmetry)
-    return Candidate.of(schedule, Spread(), PLAN, on).simulator.predict(2**20, PLAN.protocols[0])
+    proof = synth.bound(cluster.network.topology, schedule.demand.collective.name, target="plan").certificate
+    return Candidate.of(schedule, Spread(), PLAN, on, proof).simulator.predict(2**20, PLAN.protocols[0])
 
 
 def rounds(schedule):

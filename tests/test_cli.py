@@ -11,6 +11,7 @@ import pytest
 from click.testing import CliRunner
 from pytest import approx
 
+from synth import InputError, api
 from synth.cli import cli
 
 SMALL = "--topo ring:4 --collective allgather --size 1MiB"
@@ -144,3 +145,25 @@ def test_names_stay_text(synth, tmp_path):
     output = synth(SMALL, "--out", "it's $(here)").stdout
     line = next(line for line in output.splitlines() if "MSCCL_XML_FILES" in line)
     assert shlex.split(line)[1].startswith(f"MSCCL_XML_FILES={tmp_path}/it's $(here)/")
+
+
+def test_schedules_left_from_an_earlier_run_are_pointed_out(synth):
+    synth(SMALL, "--out", "out")
+    warning = synth(SMALL, "--out", "out", "--layout", "in-place").stderr
+    assert "allgather-outofplace.xml is not from this run" in warning
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: api.solve("ring:4", None),
+        lambda: api.solve("ring:4", "gather", root=1.0),
+        lambda: api.solve("ring:4", "allgather", target=3),
+        lambda: api.solve("ring:4", "allgather", time_limit=10**400),
+        lambda: api.solve("ring:4", "allgather", size=64).save("~nobody-has-this-name/out"),
+        lambda: api.verify(None),
+    ],
+)
+def test_the_python_api_refuses_wrong_arguments(call):
+    with pytest.raises(InputError):
+        call()

@@ -119,3 +119,16 @@ def test_a_plan_on_a_slower_machine(tmp_path):
 def test_forestcolls_ceiling():
     found = synth.evaluate(DATA / "forestcoll/a100-n2-allgather-k1.xml", "dgx-a100", nodes=2, fabric="switch")
     assert found.link_algbw_GBps == approx(2400 / 7)
+
+
+def test_a_malformed_rooted_file_is_not_scored(evaluate):
+    text = algo([[block([step("s", cnt=-4)], send=7)], [block([step("r")], recv=0)]], "broadcast", 1)
+    with pytest.raises(synth.FaultyFileError, match="malformed"):
+        evaluate(text, star(1, 1), "1MiB")
+
+
+def test_a_plan_is_pipelined_as_finely_as_the_executor_does():
+    """Forwarding the whole megabyte at each of five hops would take five times the bound."""
+    slow_line = machine(6, [(k, k + 1, 0.001) for k in range(5)])
+    solution = synth.solve(slow_line, "broadcast", size="1MB")
+    assert solution.time_us < 1.1 * solution.bound.time_us

@@ -56,7 +56,7 @@ def relay(wait, signals):
 def test_sound_files_pass(errors):
     assert errors(pair()) == errors(relay(wait=True, signals=1)) == ""
     assert errors(ring([0, 2, 1, 3], "allreduce", channels=2)) == errors(ring([0, 1, 2], "allgather")) == ""
-    assert errors("<!-- a note -->\r\n" + pair().replace("\n", "\r\n"), target="rccl") == ""
+    assert errors("<!-- a -- note -->\r\n" + pair().replace("\n", "\r\n"), target="rccl") == ""
 
 
 def test_a_missing_dependency_is_a_race(errors):
@@ -146,6 +146,11 @@ def test_a_rank_counted_twice_is_a_wrong_sum(errors):
         ('maxBytes="8589934592"', 'maxBytes="0"', "never chosen"),
         ('nchannels="1"', 'nchannels="33"', "33 channels"),
         ('coll="allgather"', 'coll="broadcast"', "ignores the root"),
+        ('<step s="2"', '<step s="256"', "s=256"),
+        (" src", "     src", "each extra space"),
+        ('cnt="1"', 'cnt="&#49;"', "an entity"),
+        (" hasdep", f' note="{"x" * 256}" hasdep', "that long"),
+        ("</gpu>", "<note/>" * 1024 + "</gpu>", "1,024 children"),
     ],
 )
 def test_what_the_loader_would_not_take(errors, old, new, fault):

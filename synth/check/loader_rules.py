@@ -21,7 +21,6 @@ def check_program(program: Program, target: Target, faults: Faults) -> None:
         faults.add(
             "wrong root", f"the runtime ignores the root, so this {collective.name} also runs for every other"
         )
-        return
     layout = Layout.of(program.collective, program.ranks, program.chunks)
     if collective.sharded and program.chunks % program.ranks:
         faults.add(MALFORMED, f"{program.chunks} chunks do not divide among {program.ranks} ranks")
@@ -31,7 +30,7 @@ def check_program(program: Program, target: Target, faults: Faults) -> None:
         _GpuRules(program, layout, target, rank, gpu, faults).check()
     if MALFORMED not in faults:
         _check_connections(program, faults)
-    if MALFORMED not in faults:
+    if MALFORMED not in faults and not collective.rooted:
         for in_place in [True] * program.in_place + [False] * program.out_of_place:
             check_execution(program, layout, in_place, faults)
 

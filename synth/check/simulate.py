@@ -3,7 +3,7 @@
 import heapq
 import math
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -55,10 +55,19 @@ class Prediction:
 class Simulator:
     """One program on one machine, at any size and protocol."""
 
-    def __init__(self, gpus: dict[int, Gpu], chunks: int, machine: Machine) -> None:
+    def __init__(
+        self,
+        gpus: dict[int, Gpu],
+        chunks: int,
+        machine: Machine,
+        slices: Callable[[int], int] = lambda size_bytes: 1,
+    ) -> None:
+        """`slices` is the least number into which the runtime cuts each chunk at a size."""
+        self._slices = slices
         self.chunks, self.connections = chunks, Connections(gpus, machine)
         self.steps = [steps for gpu in gpus.values() for steps in numbered_steps(gpu)]
         self._runs: dict[tuple[Protocol, int, tuple[float, ...]], float] = {}
+        self.work = 0  # messages simulated so far
         self._measured = machine.topology.measured_overheads
         self.step_count = sum(map(len, self.steps))
         self.shares = FairShares(self.connections.busy, self.connections.block_bytes_per_s)
@@ -74,6 +83,8 @@ class Simulator:
         """`sent` is filled with the messages of the longest run, timed from the end of the launch."""
         protocol = protocol.as_measured() if self._measured else protocol
         chunk_bytes, payload = size_bytes / self.chunks, protocol.payload_bytes
+        if (least := self._slices(size_bytes)) > 1:
+            payload = min(payload, math.ceil(chunk_bytes / least))
         link_s = self.connections.link_s_per_chunk_byte
         per_message = min(71, max(1, int(payload // math.ceil(chunk_bytes))))
         messages = sum(
@@ -88,6 +99,7 @@ class Simulator:
                 if sent is not None:
                     sent.clear()
                     simulation.sent = sent
+                self.work += messages * len(slices)
                 tick_s = link_s * sum(slices) / protocol.efficiency / _RATE_UPDATES
                 self._runs[protocol, per_message, slices] = simulation.finish_s(tick_s)
             return self._runs[protocol, per_message, slices]

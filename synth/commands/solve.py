@@ -9,6 +9,7 @@ import click
 from synth import api
 from synth.commands.machine import machine_options
 from synth.commands.shared import collective_options, json_option, report_options, report_writer
+from synth.model import fields
 from synth.model.topology import Topology
 from synth.report.summary import solution_summary
 
@@ -35,5 +36,6 @@ def solve(topology: Topology, out: Path | None, as_json: bool, **options: Any) -
     write_report = report_writer(options.pop("report"), options.pop("trace"))
     solution = api.solve(topology, **options)
     saved = solution.save(out)
-    write_report(solution)
+    with fields.inside(f"the schedule is in {saved.folder}, but its report is not"):
+        write_report(solution)
     click.echo(json.dumps(solution.to_json(saved)) if as_json else solution_summary(solution, saved))

@@ -69,13 +69,13 @@ class Demand:
     @staticmethod
     def named(name: str, ranks: int, root: int | None = None) -> "Demand":
         """Case, `_` and `-` do not matter. A rooted collective defaults to root 0."""
-        collective = COLLECTIVES.get(re.sub(r"[-_\s]", "", name.lower()))
+        collective = COLLECTIVES.get(re.sub(r"[-_\s]", "", str(name).lower()))
         if collective is None:
             raise unknown("collective", name, COLLECTIVES)
         if root is not None and not collective.rooted:
             raise InputError(f"{collective.name} has no root: leave out --root")
-        if root is not None and not 0 <= root < ranks:
-            raise InputError(f"the root {root} is not a rank: choose from 0 to {ranks - 1}")
+        if root is not None and (type(root) is not int or not 0 <= root < ranks):
+            raise InputError(f"the root {root!r} is not a rank: choose from 0 to {ranks - 1}")
         if ranks < 2:
             raise NoScheduleError("a collective needs at least 2 GPUs, and the topology has 1")
         return Demand(collective, ranks, (root or 0) if collective.rooted else None)

@@ -9,8 +9,18 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from synth.model.errors import InputError
+from synth.model.errors import InputError, quote
 from synth.model.units import format_size
+
+
+def as_path(name: object) -> Path:
+    """The user's name for a file or folder, with `~` expanded."""
+    if not isinstance(name, str | os.PathLike) or "\0" in str(name):
+        raise InputError(f"{quote(name)} is not a path")
+    try:
+        return Path(name).expanduser()
+    except RuntimeError:
+        raise InputError(f"there is no home folder for {quote(str(name))}") from None
 
 
 def read_bytes(path: Path, limit_bytes: int) -> bytes:

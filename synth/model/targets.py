@@ -121,7 +121,7 @@ TARGETS = {target.name: target for target in (_MSCCL, _AZURE, _RCCL, MSCCLPP, NC
 
 
 def target_named(name: str) -> Target:
-    target = TARGETS.get(name.strip().lower().replace("_", "-"))
+    target = TARGETS.get(str(name).strip().lower().replace("_", "-"))
     if target is None:
         raise unknown("target", name, TARGETS)
     return target

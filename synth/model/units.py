@@ -1,6 +1,7 @@
 """Sizes, rates and times as people type them. GB is 10^9 bytes, GiB is 2^30, Gb is bits."""
 
 import math
+import numbers
 import re
 from decimal import Decimal
 
@@ -21,7 +22,7 @@ def _scale(prefix: str | None, binary: bool) -> int:
 
 
 def _text(value: object) -> str:
-    return str(value).strip() if isinstance(value, str | int | float) else ""
+    return str(value).strip() if isinstance(value, str | numbers.Real) else ""
 
 
 def parse_size(value: object) -> int:

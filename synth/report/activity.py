@@ -113,10 +113,7 @@ class Activity:
         return sorted(found, key=lambda orbit: -round(orbit.busy, 4))
 
     def loads_over_time(self, orbits: list[Orbit], bins: int) -> Floats:
-        """Orbits by equal parts of `span_s`: the share of capacity in use, at messages' mean rates.
-
-        Mean rates can add up to a little more than 1 in a part.
-        """
+        """Orbits by equal parts of `span_s`: the share of capacity in use, at messages' mean rates."""
         edges, moved = np.linspace(0, self.span_s, bins + 1), np.zeros((len(self.src), bins))
         order = np.argsort(self.connection, kind="stable")
         for messages in np.split(order, np.flatnonzero(np.diff(self.connection[order])) + 1):

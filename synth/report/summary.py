@@ -33,6 +33,10 @@ def solution_summary(solution: Solution, saved: Saved) -> str:
             f"{last.chunks} chunks" + f", {last.channels} channels, {last.protocol}" * request.target.exports
         )
         lines.append(_row("gap", f"{last.gap:.1%} below the bound, with {shape}"))
+        if last.prediction.time_s > 2 * last.prediction.link_time_s:
+            lines.append(
+                _row("", "latency and the runtime's overheads, which the bound omits, take most of the time")
+            )
         if saved.exports:
             lines.append(
                 _row("serves", f"calls of {format_size(last.min_bytes)} to {format_size(last.max_bytes)}")
@@ -92,7 +96,7 @@ def _bound_rows(bound: Bound) -> list[str]:
 
 def _range_table(ranges: tuple[SizeRange, ...]) -> list[str]:
     rows: list[tuple[str, ...]] = [
-        ("from", "protocol", "chunks", "channels", "at size", "bound us", "predicted us", "algbw GB/s")
+        ("from", "protocol", "chunks", "channels", "at size", "at least us", "predicted us", "algbw GB/s")
     ]
     for each in ranges:
         shape = (format_size(each.min_bytes), each.protocol, str(each.chunks), str(each.channels))

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from synth.comparison.result import Comparison
 from synth.model.errors import InputError
-from synth.model.files import write_files
+from synth.model.files import as_path, write_files
 from synth.report import trace as traces
 from synth.report.activity import Activity
 from synth.report.page import document
@@ -19,18 +19,18 @@ def save_report(
     check_destinations(report, trace)
     activity, files = Activity(result if isinstance(result, Solution) else result.solution), {}
     if report:
-        files[Path(report).expanduser()] = document.html(result, activity)
+        files[as_path(report)] = document.html(result, activity)
     if trace:
-        files[Path(trace).expanduser()] = traces.trace_json(activity)
+        files[as_path(trace)] = traces.trace_json(activity)
     write_files(files)
 
 
 def check_destinations(report: Path | str | None, trace: Path | str | None) -> None:
     """Worth calling before the work starts."""
-    if report and trace and Path(report).expanduser().resolve() == Path(trace).expanduser().resolve():
+    if report and trace and as_path(report).resolve() == as_path(trace).resolve():
         raise InputError("--report and --trace name the same file")
     for name, kind, opening in ((report, "report", document.OPENING), (trace, "trace", traces.OPENING)):
-        if name and not _is_replaceable(Path(name).expanduser(), opening.encode()):
+        if name and not _is_replaceable(as_path(name), opening.encode()):
             raise InputError(f"{name} exists and is not a {kind} that synth wrote: choose another --{kind}")
 
 

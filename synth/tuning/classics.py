@@ -17,6 +17,7 @@ from synth.tuning.workshop import BANDWIDTH_SIZE_BYTES, Choice, Workshop
 
 _FEW_RANKS, _MOST_RANKS = 16, 64  # between these, only short schedules, and only where latency counts
 _MOST_CHUNKS_SENT, _SHORT = 16_000, 400
+_MOST_WORK = 60_000  # simulated messages and steps, of which one form gets half
 _WORTH_A_TRY = 0.99  # a form's link time over the time to beat
 
 
@@ -29,11 +30,18 @@ class Classics:
         workshop, most_link_s = self._workshop, min(most_link_s, _WORTH_A_TRY * to_beat_s)
         best: Fitting | None = None
         large = workshop.demand.ranks > _FEW_RANKS and size_bytes >= BANDWIDTH_SIZE_BYTES
+        work = 0
         for form in [] if large else self._forms:
-            fitting = Fitting(workshop, form, size_bytes, workshop.deadline, to_load=True)
+            fitting = Fitting(workshop, form, size_bytes, workshop.deadline, _MOST_WORK // 2)
             divides = form.chunks <= workshop.most_chunks(size_bytes) * workshop.demand.parts
-            if divides and fitting.link_time_s < most_link_s and not workshop.deadline.passed():
+            if (
+                divides
+                and fitting.link_time_s < most_link_s
+                and work < _MOST_WORK
+                and not workshop.deadline.passed()
+            ):
                 fitting.add_instances(to_beat_s)
+                work += fitting.work
                 if fitting.found and (best is None or fitting.best.cost < best.best.cost):
                     best, to_beat_s = fitting, min(to_beat_s, fitting.best.cost)
                     most_link_s = min(most_link_s, _WORTH_A_TRY * to_beat_s)

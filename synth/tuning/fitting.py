@@ -53,10 +53,15 @@ class Fitting:
     """One form at one size."""
 
     def __init__(
-        self, workshop: Workshop, form: Schedule, size_bytes: int, deadline: Deadline, to_load: bool = False
+        self,
+        workshop: Workshop,
+        form: Schedule,
+        size_bytes: int,
+        deadline: Deadline,
+        most_work: int | None = None,
     ) -> None:
-        """A result that is `to_load` keeps to the target's limits, so there may be none."""
-        self._to_load = to_load
+        """A search with `most_work` is for export: it keeps to the target's limits, and may find nothing."""
+        self._most_work = most_work
         self.workshop, self.form, self.size_bytes, self.deadline = workshop, form, size_bytes, deadline
         self.machine = Machine(workshop.topology, workshop.proof.network.arcs, form.symmetry)
         _, src, dst, _, _, _, chunks, reduce, route = form.columns
@@ -69,17 +74,22 @@ class Fitting:
         self._block_bytes = self.link_time_s * block_bytes_per_s(workshop.topology)
         self._instance_chunks = float(sent.min())  # what one instance of one ring or tree sends to a peer
         # A baseline may take longer, and a long message costs less to lower than its chunks one by one.
-        work = sent.sum() if to_load else max(len(form.transfers), sent.sum() / 4)
+        work = max(len(form.transfers), sent.sum() / 4) if most_work is None else sent.sum()
         self._most_instances = min(
             _MOST_INSTANCES, size_bytes / form.chunks / _SMALLEST_PIECE_BYTES, _MOST_CHUNKS_SENT / work
         )
-        if to_load:
+        if most_work is not None:
             most = workshop.most_chunks(size_bytes) * workshop.demand.parts // form.chunks
             self._most_instances = min(self._most_instances, most)
         self._least_blocks = 1 + sum(
             int(np.bincount(form.symmetry.representative[end]).max()) for end in connections[:2]
         )
         self._fits: dict[object, Fit] = {}
+
+    @property
+    def work(self) -> int:
+        simulators = (fit.choice.candidate.simulator for fit in self._fits.values())
+        return sum(simulator.work + simulator.step_count for simulator in simulators)
 
     @property
     def found(self) -> bool:
@@ -122,7 +132,8 @@ class Fitting:
 
     @property
     def _done(self) -> bool:
-        return self.link_time_s >= _GOOD_ENOUGH * self.best.cost or self.deadline.passed()
+        spent = self._most_work is not None and self.work > self._most_work
+        return spent or self.link_time_s >= _GOOD_ENOUGH * self.best.cost or self.deadline.passed()
 
     def _with_headroom(self, schedule: Schedule, headroom: float) -> Spread:
         """With a headroom of 1, a lane just carries its load in the busiest link's time."""
@@ -136,14 +147,14 @@ class Fitting:
         try:
             self._simulate(schedule, spread, target)
         except DoesNotFitError:
-            if not self._to_load:
+            if self._most_work is None:
                 self._simulate(schedule, spread, _without_file_limits(target, self._least_blocks))
 
     def _simulate(self, schedule: Schedule, spread: Spread, target: Target) -> None:
         """Different spreads often give the same lanes, and those are simulated once."""
         lanes = assign_lanes(schedule, target, spread)
         if (key := (tuple(lanes.channel), lanes.copy_blocks, lanes.merge)) not in self._fits:
-            candidate = Candidate.of(schedule, spread, target, self.machine)
+            candidate = Candidate.of(schedule, spread, target, self.machine, self.workshop.proof.certificate)
             beat_s = self.best.cost if self._fits else math.inf
             choice = self.workshop.choose_protocol(candidate, self.size_bytes, beat_s)
             self._fits[key] = Fit(choice, misfit=target != self.workshop.target)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -9,11 +10,14 @@ from synth.check.connections import Machine
 from synth.check.simulate import Prediction, Simulator
 from synth.emit.lanes import DoesNotFitError, Lanes, Spread, assign_lanes
 from synth.emit.lower import lower
+from synth.model.certificate import Certificate
 from synth.model.errors import NoScheduleError
 from synth.model.program import Protocol
 from synth.model.schedule import Schedule, Symmetry
 from synth.model.targets import Target
 from synth.model.topology import LinkKind, VertexKind
+from synth.runtime.regrouping import regroup
+from synth.runtime.steps import count_slices
 from synth.solvers.bound import Proof
 from synth.solvers.deadline import Deadline
 from synth.solvers.designs import Design, Designer
@@ -34,15 +38,22 @@ class Candidate:
     steps: int  # that the files hold
 
     @staticmethod
-    def of(schedule: Schedule, spread: Spread, target: Target, machine: Machine) -> "Candidate":
+    def of(
+        schedule: Schedule, spread: Spread, target: Target, machine: Machine, proof: Certificate
+    ) -> "Candidate":
         """Which shards lie together differs from rank to rank, so merged programs are simulated whole."""
         if spread.merge:
             machine = replace(machine, symmetry=Symmetry(schedule.demand.ranks))
         lanes = assign_lanes(schedule, target, spread)
         gpus = lower(schedule, lanes, target, False, machine.symmetry.representatives)
         steps = sum(len(block.steps) for gpu in gpus.values() for block in gpu.blocks)
-        copies = len(machine.symmetry) if target.exports else 1
-        return Candidate(schedule, lanes, Simulator(gpus, schedule.chunks, machine), steps * copies)
+        if target.exports:
+            return Candidate(
+                schedule, lanes, Simulator(gpus, schedule.chunks, machine), steps * len(machine.symmetry)
+            )
+        # A plan runs on our executor, which slices chunks by a rule of its own.
+        slices = partial(count_slices, regroup(schedule), certificate=proof)
+        return Candidate(schedule, lanes, Simulator(gpus, schedule.chunks, machine, slices), steps)
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,7 +96,11 @@ class Workshop:
         routes = self.proof.network.arcs if schedule.routes is None else schedule.routes
         try:
             return Candidate.of(
-                schedule, spread, self.target, Machine(self.topology, routes, schedule.symmetry)
+                schedule,
+                spread,
+                self.target,
+                Machine(self.topology, routes, schedule.symmetry),
+                self.proof.certificate,
             )
         except DoesNotFitError as error:
             self.misfit = error

@@ -1,0 +1,3 @@
+import gc
+
+gc.set_threshold(200_000)  # as the command does
