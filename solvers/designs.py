@@ -87,11 +87,19 @@ class Designer:
         """Designs with few chunks and few hops."""
         quotient, demand = self.quotient, self.quotient.demand
         parts = len(self.symmetry) if demand.collective.free_shares else demand.parts
-        for count in self._counts(min(self._per_commodities(most), 6)):
+        prices = quotient.project(self._weights)
+        counts = self._counts(min(self._per_commodities(most), 6))
+        everyone = len(quotient.commodities)
+        if demand.collective.free_shares and everyone in self._counts(self._per_commodities(most)):
+            counts = sorted({*counts, everyone})
+        for count in counts:
             chunks = self._chunks(count)
             quick = chunks.total() * len(quotient.network.arcs) <= _MOST_GREEDY_WORK
             if quick or (count == 1 and len(chunks) < 64):
-                yield Design(quotient, earliest_arrivals(quotient, chunks, size_bytes / parts / count))
+                for charged in (0 * prices, prices):
+                    yield Design(
+                        quotient, earliest_arrivals(quotient, chunks, size_bytes / parts / count, charged)
+                    )
             for extra_steps in (0, 1):
                 if (count, extra_steps) not in self._stepwise and not self._deadline.passed():
                     self._stepwise[count, extra_steps] = self._solve_stepwise(chunks, extra_steps)
@@ -116,10 +124,12 @@ class Designer:
         ]
 
     def _chunks(self, count: int) -> Counter[int]:
-        """Chunks per commodity. With free shares, the most central ranks own them."""
+        """Chunks per commodity. With free shares, each rank owns one, or else the most central own them."""
         commodities = range(len(self.quotient.commodities))
         if not self.quotient.demand.collective.free_shares:
             return Counter(dict.fromkeys(commodities, count))
+        if count == len(commodities):
+            return Counter(commodities)
         depth = [sum(depths[k] for depths in self._depths) for k in commodities]
         central = [k for k in commodities if depth[k] == min(depth)]
         return Counter(central[turn % len(central)] for turn in range(count))

@@ -144,3 +144,10 @@ def test_no_slower_than_the_classic_algorithms(tmp_path, size):
             theirs = synth.evaluate(path, "dgx-a100", size=size)
             assert theirs.errors == ()
             assert ours <= theirs.time_us * 1.001
+
+
+def test_a_small_size_crosses_a_shared_nic_only_once():
+    """The fewest hops would send each shard through a host's one NIC several times."""
+    solution = synth.solve("ndv2", "allgather", nodes=4, size="32KiB", layout="in-place")
+    assert solution.link_algbw_GBps == approx(12.5 * 32 / 24)
+    assert solution.time_us < 17  # the deep trees that fill the links take 19

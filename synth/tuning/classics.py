@@ -16,7 +16,7 @@ from synth.tuning.fitting import Fitting
 from synth.tuning.workshop import BANDWIDTH_SIZE_BYTES, Choice, Workshop
 
 _FEW_RANKS, _MOST_RANKS = 16, 64  # between these, only short schedules, and only where latency counts
-_MOST_CHUNKS_SENT, _SHORT = 16_000, 400
+_MOST_CHUNKS_SENT, _SHORT = 16_000, 1_000
 _MOST_WORK = 60_000  # simulated messages and steps, of which one form gets half
 _WORTH_A_TRY = 0.99  # a form's link time over the time to beat
 
