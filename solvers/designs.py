@@ -103,8 +103,8 @@ class Designer:
             for extra_steps in (0, 1):
                 if (count, extra_steps) not in self._stepwise and not self._deadline.passed():
                     self._stepwise[count, extra_steps] = self._solve_stepwise(chunks, extra_steps)
-                if counts := self._stepwise.get((count, extra_steps)):
-                    yield Design(quotient, counts)
+                if solved := self._stepwise.get((count, extra_steps)):
+                    yield Design(quotient, solved)
 
     def _counts(self, most: int) -> list[int]:
         counts = {2**power for power in range(most.bit_length())}
