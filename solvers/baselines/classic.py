@@ -32,7 +32,7 @@ def ring_in_powers_of_two(cluster: Cluster, demand: Demand) -> Iterator[Schedule
     def flows(orders: Sequence[Ring], chunks: int, owner: int, peer: int) -> list[Flow]:
         return _round([orders[(owner * chunks + k) % len(orders)] for k in range(chunks)], owner, peer)
 
-    for chunks in (32, 128) if len(rings).bit_count() > 1 else ():
+    for chunks in (32, 64, 128) if len(rings).bit_count() > 1 else ():
         outward, inward = (partial(flows, orders, chunks) for orders in (rings, [r[::-1] for r in rings]))
         yield schedule_of(demand, Symmetry(demand.ranks), outward, inward)
 

@@ -101,7 +101,9 @@ class Fitting:
 
     def add_instances(self, to_beat: float = math.inf) -> None:
         """Double the instances until they can fill the links, and then while that helps and might win."""
-        self._try(self.form, self._with_headroom(self.form, 2.0))
+        usual = self._with_headroom(self.form, 2.0)
+        # In a long schedule of few passes, the phases follow each other and do better on the same lanes.
+        self._try(self.form, replace(usual, phases_apart=len(self.form.transfers) <= _COSTLY_TRANSFERS))
         if not self.found:
             return
         small = self.size_bytes / self.form.chunks < _MERGED_BELOW_BYTES
