@@ -57,19 +57,23 @@ class Designer:
     def _rounding(self) -> Rounding:
         """Where it costs no bandwidth, trees use few peers, which leaves thread blocks for more lanes."""
         log.info("selecting paths")
-        quotient, prices, bound = self._priced(self.quotient)
+        quotient = self.quotient
+        prices, bound = self._priced(quotient)
         if Shape.PATH not in quotient.phases and len(quotient.commodities) <= _MOST_PRUNED_COMMODITIES:
             with suppress(NoScheduleError):
                 sparse = with_few_peers(quotient, self._few_peers)
-                if sparse is not quotient and (priced := self._priced(sparse))[2] <= bound * (1 + 1e-6):
-                    quotient, prices, bound = (quotient, prices, bound) if self._deadline.passed() else priced
+                if sparse is not quotient:
+                    sparse_prices, sparse_bound = self._priced(sparse)
+                    # Cut short, the search may not have found what the dropped arcs cost.
+                    if sparse_bound <= bound * (1 + 1e-6) and not self._deadline.passed():
+                        quotient, prices, bound = sparse, sparse_prices, sparse_bound
         selection = select_paths(quotient, prices, bound, self._deadline)
         return Rounding(quotient, selection, prices, bound or selection.time, self._deadline)
 
-    def _priced(self, quotient: Quotient) -> tuple[Quotient, Floats, float]:
+    def _priced(self, quotient: Quotient) -> tuple[Floats, float]:
         whole = quotient is self._whole
         prices = quotient.project(self._weights) if whole else optimal_prices(quotient, self._deadline)
-        return quotient, prices, Pricing.at(quotient, prices).lower_bound()
+        return prices, Pricing.at(quotient, prices).lower_bound()
 
     def filling(self, most: int, fits: Callable[[Design], bool]) -> Design | None:
         """The design with the fewest chunks that comes close to the bound. None if none fits."""

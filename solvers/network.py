@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from synth.model.arrays import Ints, Sparse
+from synth.model.arrays import Floats, Ints, Sparse
 from synth.model.collective import NOBODY, Demand, Shape
 from synth.model.errors import NoScheduleError
 from synth.model.routes import Routes, Routing
@@ -35,6 +35,13 @@ class Network:
         return replace(
             shares, value=shares.value * self.unit_bytes_per_s / self.topology.capacity[shares.column]
         )
+
+    @cached_property
+    def slowest(self) -> Floats:
+        """For each arc, the time of its busiest resource."""
+        times = np.zeros(len(self.arcs))
+        np.maximum.at(times, self.busy.row, self.busy.value)
+        return times
 
     @cached_property
     def _sorted_keys(self) -> tuple[Ints, Ints]:

@@ -19,9 +19,7 @@ def with_few_peers(quotient: Quotient, most: int) -> Quotient:
         return quotient
     first = np.unique(quotient.arc_orbit, return_index=True)[1]
     src, dst = quotient.rank_orbit[arcs.src[first]].tolist(), quotient.rank_orbit[arcs.dst[first]].tolist()
-    slowest = np.zeros(len(arcs))
-    np.maximum.at(slowest, network.busy.row, network.busy.value)
-    speed = np.round(np.log2(slowest[first] + 1e-30) / 2).tolist()
+    speed = np.round(np.log2(network.slowest[first] + 1e-30) / 2).tolist()
     for attempt in range(_ATTEMPTS):
         # Each sender takes its arcs from every class of speed in turn, so that no kind of link goes unused.
         classes = defaultdict(list)

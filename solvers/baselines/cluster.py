@@ -27,9 +27,7 @@ class Cluster:
     @cached_property
     def s_per_byte(self) -> Floats:
         """Of each route, at its slowest resource."""
-        busy, slowest = self.network.busy, np.zeros(len(self.arcs))
-        np.maximum.at(slowest, busy.row, busy.value / self.network.unit_bytes_per_s)
-        return slowest
+        return self.network.slowest / self.network.unit_bytes_per_s
 
     @cached_property
     def hosts(self) -> list[list[int]]:

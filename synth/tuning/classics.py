@@ -29,17 +29,13 @@ class Classics:
         """The fastest that the target would load and choose, of those whose busiest link is quick enough."""
         workshop, most_link_s = self._workshop, min(most_link_s, _WORTH_A_TRY * to_beat_s)
         best: Fitting | None = None
+        most_chunks, work = workshop.most_chunks(size_bytes) * workshop.demand.parts, 0
         large = workshop.demand.ranks > _FEW_RANKS and size_bytes >= BANDWIDTH_SIZE_BYTES
-        work = 0
         for form in [] if large else self._forms:
+            if form.chunks > most_chunks or work >= _MOST_WORK:
+                continue
             fitting = Fitting(workshop, form, size_bytes, workshop.deadline, _MOST_WORK // 2)
-            divides = form.chunks <= workshop.most_chunks(size_bytes) * workshop.demand.parts
-            if (
-                divides
-                and fitting.link_time_s < most_link_s
-                and work < _MOST_WORK
-                and not workshop.deadline.passed()
-            ):
+            if fitting.link_time_s < most_link_s and not workshop.deadline.passed():
                 fitting.add_instances(to_beat_s)
                 work += fitting.work
                 if fitting.found and (best is None or fitting.best.cost < best.best.cost):
