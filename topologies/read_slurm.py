@@ -26,7 +26,6 @@ class SlurmLayout:
     plugin: str = ""  # switch, block or ring
     members: dict[str, list[str]] = field(default_factory=dict)  # the hosts of each leaf, block or ring
     children: dict[str, list[str]] = field(default_factory=dict)  # the switches under each switch
-    block_sizes: list[int] = field(default_factory=list)
 
     @property
     def hosts(self) -> list[str]:
@@ -83,7 +82,6 @@ def _read_line(layout: SlurmLayout, pairs: dict[str, str], room: int) -> int:
     if first == "blocksizes":
         if not re.fullmatch(r"[0-9]{1,9}(,[0-9]{1,9}){0,31}", pairs[first]):
             raise InputError(f"BlockSizes must be numbers with commas between, not {quote(pairs[first])}")
-        layout.block_sizes = [int(size) for size in pairs[first].split(",")]
         return 0
     name, plugin = pairs[first], first.removesuffix("name")
     if layout.plugin not in ("", plugin):
