@@ -13,9 +13,10 @@ from synth.topologies.edits import copy_into
 from synth.topologies.hardware import NETWORK_HOP_LATENCY_S
 from synth.topologies.hosts.nics import port_efficiency, ports
 from synth.topologies.network.fabrics import FABRICS, LAYOUT_OPTIONS, Network, Port
+from synth.topologies.network.sites import cable_sites, divide_hosts
 from synth.topologies.notes import warn
 from synth.topologies.nvls import resized_switch, switch_members
-from synth.topologies.options import Options
+from synth.topologies.options import SITE_OPTIONS, Options
 
 if TYPE_CHECKING:  # a built-in fabric starts sooner without the readers
     from synth.topologies.network.read_ibnetdiscover import Subnet
@@ -38,21 +39,29 @@ def build_cluster(hosts: list[Topology], options: Options) -> Topology:
         from synth.topologies.network.read_ibnetdiscover import Subnet
 
         layout = read_fabric_file(options.fabric or "")
+        options.refuse(SITE_OPTIONS, "a fabric file, which lists its own switches")
         if isinstance(layout, Subnet):
             return _subnet_cluster(hosts, layout, options)
         return _slurm_cluster(hosts, layout, options)
     unused = [name for name in (*LAYOUT_OPTIONS, "hosts") if name not in FABRICS[fabric].options]
     options.refuse(unused, f"the fabric '{fabric}': choose another with --fabric")
     hosts = _copies(hosts, options.nodes or len(hosts))
+    sites = divide_hosts(len(hosts), options)
     if len(hosts) == 1:
         return hosts[0]
     names = [f"n{k}" for k in range(len(hosts))]
     size = options.nvlink_domain
-    network = _place(hosts, names, [f"rack{k // size}" for k in range(len(hosts))] if size else None, options)
+    network = _place(hosts, names, _racks(sites, size) if size else None, options)
     network.builder.assumptions.append(f"{FABRICS[fabric].description} (--fabric).")
     if network.hosts:
-        FABRICS[fabric].cable(network)
+        cable_sites(network, FABRICS[fabric], sites)
     return network.builder.build()
+
+
+def _racks(sites: list[range], size: int) -> list[str]:
+    """For each host, its NVLink domain of at most `size` hosts. None reaches beyond a site."""
+    racks = [site[first : first + size] for site in sites for first in range(0, len(site), size)]
+    return [f"rack{k}" for k, rack in enumerate(racks) for _ in rack]
 
 
 def _slurm_cluster(hosts: list[Topology], layout: "SlurmLayout", options: Options) -> Topology:

@@ -16,6 +16,7 @@ DATA = files("synth.topologies") / "data"
 GPU_LINK_LATENCY_S = 0.7e-6  # from GPU to GPU, so half of it on each side of a switch
 HOST_HOP_LATENCY_S = 0.25e-6
 NETWORK_HOP_LATENCY_S = 1.3e-6
+SITE_LATENCY_S = 0.5e-3  # light takes 5 us for a kilometre of fibre
 MEMORY_BYTES_PER_S = {3: 128e9, 4: 200e9, 5: 400e9}  # of a socket, by the PCIe generation of its time
 NIC_EFFICIENCY = 0.96  # 48 GB/s on 400 Gb/s: NVIDIA/nccl-tests issue 267
 

@@ -20,8 +20,17 @@ from synth.topologies.edits import noting
 from synth.topologies.graphs import from_networkx
 from synth.topologies.hosts.document import read_node
 from synth.topologies.hosts.nics import fit_nics
+from synth.topologies.network.aggregation import with_aggregation
 from synth.topologies.notes import Caution
-from synth.topologies.options import HOST_OPTIONS, LINK_OPTIONS, RATE_FLAGS, REPEATED, TABLE, Options
+from synth.topologies.options import (
+    HOST_OPTIONS,
+    LINK_OPTIONS,
+    RATE_FLAGS,
+    REPEATED,
+    SITE_OPTIONS,
+    TABLE,
+    Options,
+)
 from synth.topologies.transports import load_transport, transport_name, with_transport
 
 logger = logging.getLogger(__name__)
@@ -37,7 +46,16 @@ _SWITCHLESS = Caution(
 )
 _SHORT_FORM = ("node", "groups", "name", "description", "$schema", *TABLE)
 _GROUP_OPTIONS = (*HOST_OPTIONS, *LINK_OPTIONS, "nodes", "nics", "nic_rate", "node_gpus")
-_CLUSTER_OPTIONS = ("nodes", "nvlink_domain", "transport", *RATE_FLAGS, "gpus", *REPEATED)
+_CLUSTER_OPTIONS = (
+    "nodes",
+    "nvlink_domain",
+    "transport",
+    "sharp",
+    *SITE_OPTIONS,
+    *RATE_FLAGS,
+    "gpus",
+    *REPEATED,
+)
 
 
 def load_topology(source: Any, **options: Any) -> Topology:
@@ -58,6 +76,8 @@ def load_topology(source: Any, **options: Any) -> Topology:
     cluster = build_cluster(machine.hosts, machine.options)
     if machine.options.transport is not None:
         cluster = with_transport(cluster, load_transport(machine.options.transport))
+    if machine.options.sharp:
+        cluster = with_aggregation(cluster)
     topology = apply_changes(cluster, machine.options)
     if topology.needs_nic_by_peer:
         topology = noting(topology, _SWITCHLESS)

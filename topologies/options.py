@@ -14,6 +14,8 @@ from synth.model.errors import InputError, quote, unknown
 from synth.model.topology import MAX_GPUS
 from synth.model.units import parse_latency, parse_rate
 
+MAX_SITES = 64
+
 
 def flag_name(option: str) -> str:
     return "--" + option.replace("_", "-")
@@ -86,6 +88,14 @@ def _ratios(value: object) -> tuple[float, ...]:
     return tuple(ratios)
 
 
+def _sites(value: object) -> tuple[int, ...]:
+    """The number of sites alone, or the hosts of each."""
+    counts = tuple(map(_count, _items(value)))
+    if (counts[0] if len(counts) == 1 else len(counts)) > MAX_SITES:
+        raise InputError(f"there may be at most {MAX_SITES} sites")
+    return counts
+
+
 def _option(parse: Callable[[object], object], metavar: str, help_text: str) -> Any:
     return dataclasses.field(default=None, metadata={"parse": parse, "metavar": metavar, "help": help_text})
 
@@ -116,6 +126,12 @@ class Options:
     transport: str | None = _option(
         _text, "NAME|FILE", "How data crosses the network: infiniband, roce, spray, tcp, or a file."
     )
+    sharp: bool | None = _option(_switch, "", "The network's switches multicast and reduce.")
+    sites: tuple[int, ...] | None = _option(
+        _sites, "N|COUNTS", "Divide the hosts among N sites, or as listed: 6,2. Each site gets the fabric."
+    )
+    site_rate: float | None = _option(finite_rate, "RATE", "Between each two sites. [default: one NIC's]")
+    site_latency: float | None = _option(parse_latency, "TIME", "Between sites, one way. [default: 0.5ms]")
     gpu_model: str | None = _option(_text, "MODEL", "Such as a100 or h100, where the file does not say.")
     wiring: str | None = _option(
         _text, "NAME", "How a host's GPUs are linked: switch, mesh, pairs, none, dgx-1, ndv2 or mi250."
@@ -145,6 +161,8 @@ class Options:
                     parsed[name] = TABLE[name]["parse"](value)
         if all(map(parsed.get, RATE_FLAGS)):
             raise InputError("give either --nominal or --effective")
+        if len(parsed.get("sites", ())) > 1:
+            parsed.setdefault("nodes", sum(parsed["sites"]))
         return Options(**parsed)
 
     def given(self, names: Iterable[str]) -> list[str]:
@@ -170,6 +188,7 @@ TABLE = {field.name: field.metadata for field in dataclasses.fields(Options)}
 REPEATED = ("fail", "slow", "delay")
 HOST_OPTIONS = ("gpu_model", "wiring", "pcie_gen", "socket_rate", "memory_rate")
 LINK_OPTIONS = ("link_rate", "link_latency")
+SITE_OPTIONS = ("sites", "site_rate", "site_latency")
 RATE_FLAGS = ("nominal", "effective")
 
 

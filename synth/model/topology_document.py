@@ -16,7 +16,7 @@ from synth.model.transport import transport_from_document, transport_to_document
 from synth.model.units import format_latency, format_rate, parse_latency, parse_rate
 
 FORMAT = "synth-topology"
-VERSION = 3
+VERSION = 4  # which adds only to the short form
 
 _LISTS = ("gpu_types", "switches", "links", "shared", "assumptions")
 WHOLE_MACHINE = ("measured_overheads", "stated_ports", "codec", "applied_transport", "stock_fit")
@@ -117,7 +117,7 @@ def topology_to_document(topology: Topology) -> dict[str, Any]:
     ]
     gpu_types = () if topology.gpu_types == (UNKNOWN_GPU,) else topology.gpu_types
     # A plan's digest, which names its fault library, covers this number. So it rises only with new content.
-    version = VERSION if gpu_types or topology.stated_ports or topology.stock_fit else 2
+    version = 3 if gpu_types or topology.stated_ports or topology.stock_fit else 2
     parts = {
         "gpu_types": [gpu_type_to_document(each) for each in gpu_types],
         "gpus": vertices[: topology.gpus],

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from graphlib import TopologicalSorter
 from typing import NamedTuple
 
@@ -30,6 +30,8 @@ class Network:
     options: Options
     latency_s: float
     efficiency: float  # the part of a cable's speed that it carries
+    prefix: str = ""  # of the names of its switches
+    tops: list[str] = field(default_factory=list)  # the switches with none above them, without the prefix
 
     def cable(self, a: str, b: str, bytes_per_s: float) -> None:
         self.builder.link(a, b, bytes_per_s, self.latency_s, LinkKind.NETWORK)
@@ -49,6 +51,7 @@ class Network:
             for k, (nic, rate) in enumerate(ports):
                 self._plug(nic, leaf_of(host, k), rate)
                 load[leaf_of(host, k)] += rate
+        used = dict.fromkeys(load)
         load |= built_for or dict.fromkeys(load, max(load.values()))
         ratios = self.options.oversubscription or ()
         tier: dict[str, int] = defaultdict(int)
@@ -58,14 +61,16 @@ class Network:
                 uplink = load[switch] / ratio / len(parents[switch])
                 load[parent] += uplink
                 tier[parent] = max(tier[parent], tier[switch] + 1)
-                if switch in self.builder.vertices:
-                    self._plug(switch, parent, uplink)
+                if switch in used:
+                    self._plug(self.prefix + switch, parent, uplink)
+                    used[parent] = None
+        self.tops += [switch for switch in used if not parents.get(switch)]
         self._note_tiers(max(tier.values(), default=0), len(ratios))
 
     def _plug(self, lower: str, switch: str, bytes_per_s: float) -> None:
-        if switch not in self.builder.vertices:
-            self.builder.add(Vertex(switch))
-        self.cable(lower, switch, bytes_per_s)
+        if (name := self.prefix + switch) not in self.builder.vertices:
+            self.builder.add(Vertex(name))
+        self.cable(lower, name, bytes_per_s)
 
     def _note_tiers(self, tiers: int, ratios: int) -> None:
         if ratios > tiers:
