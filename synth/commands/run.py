@@ -33,8 +33,10 @@ def _config_options(function: Any) -> Any:
 def run(plan: Path, single_process: bool, as_json: bool, **options: Any) -> None:
     """Execute a plan on local ranks, check it against torch, and time it."""
     config = BenchmarkConfig.parse(options)
-    if single_process and (config.baseline or config.backend != "auto"):
-        raise InputError("--single-process uses no process group: leave out --baseline and --backend")
+    if single_process and (config.baseline or config.engine or config.backend != "auto"):
+        raise InputError(
+            "--single-process uses no process group: leave out --baseline, --engine and --backend"
+        )
     require_torch()
     from synth.runtime.bench.local import run_in_process, run_locally
 

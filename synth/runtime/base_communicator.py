@@ -13,13 +13,12 @@ from synth.runtime.executor.call import Call, Workspace
 from synth.runtime.executor.call_queue import queue_of
 from synth.runtime.executor.consistency import gather_bytes, require_consistent
 from synth.runtime.executor.request import Request
+from synth.runtime.executor.stock_groups import device_types_of
 from synth.runtime.executor.transport import GroupTransport, drive
 from synth.runtime.executor.work import Work
 from synth.runtime.lowering.steps import CACHED_SIZES
 
 Group: TypeAlias = dist.ProcessGroup | None
-
-_BACKENDS = {"cpu": "gloo", "cuda": "nccl"}  # gloo has no send or receive for CUDA tensors
 
 
 class BaseCommunicator:
@@ -37,8 +36,7 @@ class BaseCommunicator:
         self.group = dist.group.WORLD if group is None else group
         if not isinstance(self.group, dist.ProcessGroup):
             raise InputError(f"this process is not a member of the group: make the {name} on members only")
-        backends = dist.get_backend_config(self.group).split(",")
-        self._device_types = [kind for kind, backend in _BACKENDS.items() if f"{kind}:{backend}" in backends]
+        self._device_types = device_types_of(self.group)
         if not self._device_types:
             raise InputError("the process group's backend must be gloo or nccl")
         self.rank, self.size = self.group.rank(), self.group.size()
@@ -76,6 +74,7 @@ class BaseCommunicator:
         if signature not in self._compared:
             # This also gives NCCL the call by all ranks that must precede a group's first batch.
             require_consistent(lambda: signature, "the call", self._exchange(device))
+            self._connect(requests[0])
             self._compared.append(signature)
 
         def execute(workspace: Workspace) -> None:
@@ -88,6 +87,9 @@ class BaseCommunicator:
 
     def _exchange(self, device: torch.device) -> Callable[[bytes], list[bytes]]:
         return partial(gather_bytes, self.group, device)
+
+    def _connect(self, request: Request) -> None:
+        """All ranks are about to make a kind of call for the first time."""
 
     def _any_rank(self, flag: bool, device: torch.device) -> bool:
         return self._transport.any_rank(flag, device)

@@ -18,12 +18,14 @@ from synth.runtime.adaptive.session import Session
 from synth.runtime.adaptive.settings import Adaptive, Swap, require_adaptable
 from synth.runtime.adaptive.store import JobStore
 from synth.runtime.base_communicator import BaseCommunicator, Group
+from synth.runtime.engines import P2P, engine_for
 from synth.runtime.errors import communicating
 from synth.runtime.executor.call import Call, Workspace
 from synth.runtime.executor.consistency import require_consistent
 from synth.runtime.executor.frames import coder_of
 from synth.runtime.executor.reductions import OpLike
 from synth.runtime.executor.request import Operand, Request
+from synth.runtime.executor.stock_groups import StockGroups
 from synth.runtime.executor.work import Work
 from synth.runtime.lowering.plans import PlanCache, PlanSource
 
@@ -62,6 +64,7 @@ class Communicator(BaseCommunicator):
         plans: Plans or their paths, at most one for each collective and root.
         group: By default the world.
         slices: The depth of pipelining. By default it is chosen by size.
+        engine: The name of one. By default each plan gets the first that can run it.
         telemetry: Keep what the method of that name needs.
         adaptive: Swap plans as links slow down, die or recover. True takes the default settings.
     """
@@ -71,6 +74,7 @@ class Communicator(BaseCommunicator):
         *plans: PlanSource,
         group: Group = None,
         slices: int | None = None,
+        engine: str | None = None,
         telemetry: bool = False,
         adaptive: Adaptive | bool = False,
     ) -> None:
@@ -78,9 +82,9 @@ class Communicator(BaseCommunicator):
         self._recorder = Recorder() if telemetry else None
         self._session: Session | None = None
         settings = Adaptive() if adaptive is True else adaptive
-        require_consistent(
-            lambda: self._load(plans, slices) + self._mode(settings), "their plans", self._gather
-        )
+        self._groups = StockGroups(self.group)
+        load = partial(self._load, plans, slices, engine, bool(telemetry or adaptive))
+        require_consistent(lambda: load() + self._mode(settings), "their plans", self._gather)
         if settings:
             try:
                 require_consistent(partial(self._start_session, settings), "the controller", self._gather)
@@ -88,16 +92,26 @@ class Communicator(BaseCommunicator):
                 self.close()
                 raise
 
-    def _load(self, plans: Sequence[PlanSource], slices: int | None) -> str:
+    def _load(self, plans: Sequence[PlanSource], slices: int | None, name: str | None, timed: bool) -> str:
         """Lower this rank's part of the plans, and return their identity."""
         self._cache = PlanCache(plans, slices)
         self._require_ranks(self._cache.ranks)
-        self._parts = self._cache.for_rank(self.rank)
-        for part in self._parts.values():
-            if part.codec:
-                coder_of(part.codec)  # its library may be missing
+        if timed and name not in (None, P2P.name):
+            raise InputError(f"telemetry and `adaptive` time single messages: use the engine {P2P.name}")
+        device_type = self._device_types[-1]
+        kinds = [engine_for(plan, device_type, P2P.name if timed else name) for plan in self.plans]
+        self._engines = {
+            plan.demand: kind.load()(plan, self.rank, slices)
+            for plan, kind in zip(self.plans, kinds, strict=True)
+        }
+        wanted = (members for each in self._engines.values() for members in each.subgroups)
+        self._groups.require_room(wanted, device_type)
+        for each in self._engines.values():
+            if each.part.codec:
+                coder_of(each.part.codec)  # its library may be missing
         first, *others = checksums = sorted(map(digest_of, self.plans))
         identity = hashlib.sha256("".join(checksums).encode()).hexdigest() if others else first
+        identity += " on " + ", ".join(sorted({kind.name for kind in kinds}))
         return f"sha256 {identity}" if slices is None else f"sha256 {identity} in {slices} slices"
 
     def _mode(self, settings: object) -> str:
@@ -151,11 +165,15 @@ class Communicator(BaseCommunicator):
     def close(self) -> None:
         """Finish the calls in flight, and end the adaptive mode's process, threads and connections."""
         super().close()
+        self._groups.close()
         if self._session:
             self._session.close()
 
     def _exchange(self, device: torch.device) -> Callable[[bytes], list[bytes]]:
         return self._session.exchange if self._session and device.type == "cpu" else super()._exchange(device)
+
+    def _connect(self, request: Request) -> None:
+        self._engines[request.plan.demand].connect(self._groups, request.device)
 
     def _any_rank(self, flag: bool, device: torch.device) -> bool:
         return self._session.any_rank(flag) if self._session else super()._any_rank(flag, device)
@@ -167,7 +185,7 @@ class Communicator(BaseCommunicator):
             self._recorder.drive(Call(requests, workspace), self._transport)
             self._recorder.keep()
         else:
-            super()._drive(requests, workspace)
+            self._engines[requests[0].plan.demand].run(requests[0], workspace)
 
     def run(
         self,
@@ -193,7 +211,7 @@ class Communicator(BaseCommunicator):
             async_op: Return a `dist.Work` at once. Otherwise return None once the output can be used.
             group: None, or the communicator's own group. Any other is refused.
         """
-        request = Request.of(self._parts[self._cache.find(collective, root)], output, input, op)
+        request = Request.of(self._engines[self._cache.find(collective, root)].part, output, input, op)
         return self._submit([[request]], request.signature, group, async_op)
 
     def all_reduce(

@@ -8,6 +8,7 @@ from synth.model import fields
 from synth.model.errors import InputError, unknown
 from synth.model.plan import Plan
 from synth.model.units import format_size, parse_size
+from synth.runtime.engines import ENGINES, P2P
 
 DTYPES = ("float32", "float16", "bfloat16", "float64", "int8", "uint8", "int32", "int64")
 OPS = ("sum", "avg", "min", "max", "product")
@@ -46,6 +47,9 @@ class BenchmarkConfig:
     slices: int | None = _option(
         "--slices", int, None, "Depth of pipelining. By default it is chosen by size."
     )
+    engine: str = _option(
+        "--engine", str, "", f"{', '.join(ENGINES)}. By default the first that can run the plan."
+    )
     baseline: bool = _option("--baseline", bool, False, "Also time torch's own collective.")
     timeout_s: int = _option("--timeout", int, 120, "Seconds to wait for a peer.")
     backend: str = _option("--backend", str, "auto", "gloo, nccl, or auto: nccl if every rank has a GPU.")
@@ -57,6 +61,7 @@ class BenchmarkConfig:
         for name, value, choices in (
             ("dtype", self.dtype or DTYPES[0], DTYPES),
             ("reduction", self.op, OPS),
+            ("engine", self.engine or P2P.name, ENGINES),
             ("backend", self.backend, BACKENDS),
         ):
             if value not in choices:
@@ -74,6 +79,8 @@ class BenchmarkConfig:
         codec = plan.certificate.codec
         config = replace(self, dtype=self.dtype or (codec.dtype if codec else DTYPES[0]))
         if plan.workload:
+            if self.engine not in ("", P2P.name):
+                raise InputError(f"a workload's plan runs on the engine {P2P.name}: leave out --engine")
             if self.sizes:
                 raise InputError(
                     "a workload's plan runs at the sizes that it was solved for: leave out --size"

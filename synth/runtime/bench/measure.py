@@ -89,7 +89,8 @@ def measure_distributed(source: PlanSource, config: BenchmarkConfig, device: tor
     plan, config = read(), config.for_plan(read())
     if plan.workload:
         return _measure_workload(plan, plan.workload, config, local)
-    run = partial(Communicator(plan, slices=config.slices).run, plan.demand.collective.name, op=config.op)
+    communicator = Communicator(plan, slices=config.slices, engine=config.engine or None)
+    run = partial(communicator.run, plan.demand.collective.name, op=config.op)
     return _measure_collective(
         plan,
         config,

@@ -26,6 +26,10 @@ class Workspace:
     def __init__(self) -> None:
         self._memory: dict[torch.device, torch.Tensor] = {}
 
+    @property
+    def size_bytes(self) -> int:
+        return sum(map(len, self._memory.values()))
+
     def carve(self, wanted: list[tuple[int, torch.dtype]], device: torch.device) -> list[torch.Tensor]:
         """Aligned rows of the `wanted` lengths and dtypes. They overlap those of earlier calls."""
         sizes = [-(-length * dtype.itemsize // ALIGNMENT_BYTES) * ALIGNMENT_BYTES for length, dtype in wanted]
@@ -36,8 +40,12 @@ class Workspace:
         return [block.view(dtype)[:length] for block, (length, dtype) in zip(blocks, wanted, strict=True)]
 
 
-class _Operands:
-    """A request's input and output as rows of memory, with copies standing in where they are not."""
+class Operands:
+    """A request's input and output as rows of memory, with copies standing in where they are not.
+
+    `own` has the input, the output and the scratch, with None for each that is to be carved by `spares`.
+    `begin` fills the input's row, and `end` finishes the output from its row.
+    """
 
     def __init__(self, request: Request, scratch_elements: int) -> None:
         self.request, source, target = request, _flat(request.inputs), _flat(request.outputs)
@@ -97,7 +105,7 @@ class Call:
         self._unopened: dict[int, tuple[Span, ...]] = {}  # bundles that are on their way here
         codec = self.request.codec  # if one request must travel raw, so do those that advance with it
         self.frames = Frames(codec) if codec and all(each.codec for each in requests) else None
-        self._operands = list(map(_Operands, requests, (each.scratch_elements for each in programs)))
+        self._operands = list(map(Operands, requests, (each.scratch_elements for each in programs)))
         spares = workspace.carve([spare for each in self._operands for spare in each.spares], self.device)
         rows = (row for each in self._operands for row in each.own)
         self._buffers = [spare if row is None else row for row, spare in zip(rows, spares, strict=True)]

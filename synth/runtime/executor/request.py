@@ -3,26 +3,43 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import permutations
-from typing import TypeAlias
+from typing import Generic, Protocol, TypeAlias, TypeVar
 
 import torch
 
 from synth.model.codec import Codec
+from synth.model.collective import Demand
 from synth.model.errors import InputError, quote
 from synth.runtime.executor.averaging import Accumulator, could_overflow, is_integer
 from synth.runtime.executor.reductions import OpLike, reduction_for
 from synth.runtime.lowering.operations import buffer_parts, reduces
 from synth.runtime.lowering.plans import describe
-from synth.runtime.lowering.rank_plan import RankPlan
 
 Operand: TypeAlias = torch.Tensor | Sequence[torch.Tensor] | None
 
 
+class Part(Protocol):
+    """A rank's part in a plan, as far as its arguments go. An engine's own kind holds the rest."""
+
+    @property
+    def demand(self) -> Demand: ...
+
+    @property
+    def position(self) -> int:
+        """The rank's place in the call."""
+
+    @property
+    def codec(self) -> Codec | None: ...
+
+
+P = TypeVar("P", bound=Part)
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Request:
+class Request(Generic[P]):
     """Each side is one tensor, one tensor per part, or nothing if the rank has no such buffer."""
 
-    plan: RankPlan
+    plan: P
     inputs: list[torch.Tensor]
     outputs: list[torch.Tensor]
     part_elements: int
@@ -32,7 +49,7 @@ class Request:
     accumulator: Accumulator | None = None  # the format in which an average travels, if not its own
 
     @staticmethod
-    def of(plan: RankPlan, output: Operand, input: Operand, op: OpLike) -> "Request":
+    def of(plan: P, output: Operand, input: Operand, op: OpLike) -> "Request[P]":
         """A call of one collective, as long as its tensors. They must suit the plan."""
         input_parts, output_parts = buffer_parts(plan.demand, plan.position)
         place = f"{plan.demand.collective.name} on rank {plan.position}"

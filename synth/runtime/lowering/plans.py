@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 
 from synth.model.collective import Demand
 from synth.model.errors import FaultyFileError, InputError, quote
@@ -62,7 +63,10 @@ class PlanCache:
         self.ranks = next(iter(self.plans)).ranks
         if any(demand.ranks != self.ranks for demand in self.plans):
             raise InputError("the plans are for different numbers of ranks")
-        self._regrouped = {
+
+    @cached_property
+    def _regrouped(self) -> dict[Demand, list[SizedSchedule]]:
+        return {
             demand: [replace(entry, schedule=regroup(entry.schedule)) for entry in plan.schedules]
             for demand, plan in self.plans.items()
         }

@@ -1,0 +1,59 @@
+"""What an engine is: one rank's way to carry out the calls of one plan."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import torch
+
+from synth.model.plan import Plan
+from synth.runtime.executor.call import Call, Workspace
+from synth.runtime.executor.request import Part, Request
+from synth.runtime.executor.stock_groups import Members, StockGroups
+from synth.runtime.executor.transport import GroupTransport, drive
+from synth.runtime.lowering.plans import PlanCache
+from synth.runtime.lowering.rank_plan import RankPlan
+
+
+class Engine(ABC):
+    """The constructor checks and lowers the plan. It talks to no one and may run on any thread.
+
+    Args:
+        plan: Of one collective, as `read_plan` gave it.
+        rank: Of the plan and of the process group.
+        slices: The depth of pipelining. By default it is chosen by size.
+    """
+
+    part: Part  # what a `Request` is checked against
+    subgroups: Sequence[Members] = ()  # the communicators that this rank needs, each of which it is in
+
+    @abstractmethod
+    def __init__(self, plan: Plan, rank: int, slices: int | None = None) -> None: ...
+
+    @abstractmethod
+    def connect(self, groups: StockGroups, device: torch.device) -> None:
+        """All ranks call it at one point, before the first call on that device. It may come again."""
+
+    @abstractmethod
+    def run(self, request: Request, workspace: Workspace) -> None:
+        """Carry out one call, under `torch.inference_mode`. The calls of a group never interleave.
+
+        For CPU tensors, return when the output is there. For CUDA tensors, enqueue it so that the current
+        stream ends after all of it, and never wait for the GPU: a graph may be capturing. All scratch
+        memory comes from one `workspace.carve`, which is how it is bounded and reported. `Operands` turns
+        lists, strided or overlapping tensors and averages into sums over plain rows.
+        """
+
+
+class PointToPoint(Engine):
+    """Any schedule, as batches of sends and receives."""
+
+    part: RankPlan
+
+    def __init__(self, plan: Plan, rank: int, slices: int | None = None) -> None:
+        self.part = PlanCache([plan], slices).for_rank(rank)[plan.demand]
+
+    def connect(self, groups: StockGroups, device: torch.device) -> None:
+        self._transport = GroupTransport(groups.whole)
+
+    def run(self, request: Request, workspace: Workspace) -> None:
+        drive(Call([request], workspace), self._transport)

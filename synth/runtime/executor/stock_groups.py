@@ -1,0 +1,97 @@
+"""The stock library's communicators that engines run on."""
+
+from collections.abc import Iterable, Iterator
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from synth.model.errors import InputError
+from synth.runtime.errors import communicating
+
+MAX_SUBGROUPS = 16  # for one rank of one group. Each costs NCCL some hundred MB of GPU memory.
+_BACKENDS = {"cpu": "gloo", "cuda": "nccl"}  # gloo has no send or receive for CUDA tensors
+
+Members = tuple[int, ...]  # ranks of the whole group, in the subgroup's order
+
+
+def device_types_of(group: dist.ProcessGroup) -> list[str]:
+    """Those whose tensors the group can send."""
+    present = {device.type for device in group._device_types}
+    return [
+        kind
+        for kind, name in _BACKENDS.items()
+        if kind in present and group._get_backend(torch.device(kind)).name() in (name, "fake")
+    ]
+
+
+class StockGroups:
+    """A stock process group, and private subgroups of it that all its engines share.
+
+    A subgroup is a plain `ProcessGroup` that torch's registry does not know, so call its own methods. Only
+    its members take part in making it. On gloo an engine may run on a thread beside the program's own
+    collectives, so it may use `whole` only for sends and receives: for more, it asks for a subgroup of all.
+    """
+
+    def __init__(self, whole: dist.ProcessGroup) -> None:
+        self.whole, self.rank, self.size = whole, whole.rank(), whole.size()
+        self._subgroups: dict[tuple[Members, str], dist.ProcessGroup] = {}
+
+    def __len__(self) -> int:
+        return len(self._subgroups)
+
+    def __iter__(self) -> Iterator[dist.ProcessGroup]:
+        return iter(self._subgroups.values())
+
+    def require_room(self, wanted: Iterable[Members], device_type: str) -> None:
+        """Raise if these subgroups would pass the limit."""
+        count = len(self._subgroups.keys() | {(members, device_type) for members in wanted})
+        if count > MAX_SUBGROUPS:
+            raise InputError(f"the plans need {count} communicators, and the limit is {MAX_SUBGROUPS}")
+
+    def connect(self, wanted: Iterable[Members], device: torch.device) -> dict[Members, dist.ProcessGroup]:
+        """The subgroups that this rank is in. All their members ask at the same point.
+
+        They are made in sorted order, which is one order on all ranks, so no two ranks wait for each other.
+        """
+        ordered = sorted(set(wanted))
+        for members in ordered:
+            if (members, device.type) not in self._subgroups:
+                with communicating(f"making a communicator for {len(members)} ranks"):
+                    self._subgroups[members, device.type] = self._made(members, device)
+        return {members: self._subgroups[members, device.type] for members in ordered}
+
+    def close(self) -> None:
+        """Shut the subgroups down, in the order of their making."""
+        for group in self:
+            group.shutdown()
+        self._subgroups.clear()
+
+    def _made(self, members: Members, device: torch.device) -> dist.ProcessGroup:
+        parent, rank, size = self.whole._get_backend(device), members.index(self.rank), len(members)
+        name = f"{self.whole.group_name}:synth:{device.type}:{'-'.join(map(str, members))}"
+        store = dist.PrefixStore(name, self.whole.get_group_store())
+        # A destroyed group's keys stay in the store, and a later group may get its name.
+        store = dist.PrefixStore(str(store.add(f"uses/{rank}", 1)), store)
+        group, kinds = dist.ProcessGroup(store, rank, size), dist.ProcessGroup.BackendType
+        if parent.name() == "fake":
+            kind, backend = kinds.CUSTOM, type(parent)._create_internal(rank, size)
+        elif device.type == "cpu":
+            kind, backend = kinds.GLOO, dist.ProcessGroupGloo(store, rank, size, timeout_of(self.whole))
+        else:
+            options, everyone = dist.ProcessGroupNCCL.Options(), dist.get_process_group_ranks(self.whole)
+            options._timeout, options.group_name = timeout_of(self.whole), name
+            options.global_ranks_in_group = [everyone[member] for member in members]
+            kind, backend = kinds.NCCL, dist.ProcessGroupNCCL(store, rank, size, options)
+        group._set_default_backend(kind)
+        group._register_backend(torch.device(device.type), kind, backend)
+        group._set_group_name(name)
+        if device.type == "cuda":  # NCCL connects in its first call, which no CUDA graph can capture
+            group.allreduce([torch.zeros(1, device=device)]).wait()
+        return group
+
+
+def timeout_of(group: dist.ProcessGroup) -> timedelta:
+    """How long the group's calls wait for a peer."""
+    backend = group._get_backend(torch.device(device_types_of(group)[-1]))
+    return getattr(backend, "wrapped_pg", backend).options._timeout
