@@ -7,13 +7,17 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from fnmatch import translate
+from functools import cache
+
+import numpy as np
 
 from synth.model import fields
+from synth.model.arrays import Ints, components, ranges
 from synth.model.errors import InputError, quote, unknown
 from synth.model.text import listing
 from synth.model.topology import LinkKind, Topology, VertexKind
 from synth.model.units import MAX_BYTES_PER_S, MAX_LATENCY_S, MIN_BYTES_PER_S, parse_latency
-from synth.topologies.edits import components, edited, noting
+from synth.topologies.edits import edited, noting
 from synth.topologies.hardware import NIC_EFFICIENCY, PCIE, gpu_model
 from synth.topologies.notes import Caution
 from synth.topologies.nvls import resized_switch, switch_members
@@ -106,21 +110,16 @@ def bounded(bytes_per_s: float) -> float:
 def _keep(topology: Topology, ranks: Sequence[int], dead: set[int], rates: dict[int, float]) -> Topology:
     """Leave out other GPUs, dead devices, and what is left of hosts that lost every GPU."""
     ranks = [rank for rank in ranks if rank not in dead]
-    inside = [(link.src, link.dst) for link in topology.links if link.kind is not LinkKind.NETWORK]
-    host = components(len(topology.vertices), inside)
-    emptied = set(host[: topology.gpus]) - {host[rank] for rank in ranks}
-    cabled = {link.src for link in topology.links if link.kind is LinkKind.NETWORK}
-    others = [
-        k
-        for k, vertex in enumerate(topology.vertices)
-        if k >= topology.gpus and k not in dead
-        if host[k] not in emptied or (k in cabled and vertex.kind is VertexKind.SWITCH)
-    ]
+    ends, network = topology.link_ends, topology.network_links
+    host = components(len(topology.vertices), *ends[:, ~network])
+    stays = ~np.isin(host, np.setdiff1d(host[: topology.gpus], host[list(ranks)]))
+    cabled = set(ends[0, network & ~stays[ends[0]]].tolist())
+    stays[[k for k in cabled if topology.vertices[k].kind is VertexKind.SWITCH]] = True
+    others = [k for k in np.flatnonzero(stays).tolist() if k >= topology.gpus and k not in dead]
     vertices = {k: topology.vertices[k] for k in [*ranks, *others]}
-    kept = set(ranks)
-    left = Counter(link.dst for link in topology.links if link.src in kept and link.kind is LinkKind.FABRIC)
+    left = Counter(ends[1, topology.fabric_links & np.isin(ends[0], ranks)].tolist())
     for switch, members in switch_members(topology).items():
-        if switch in vertices:
+        if switch in vertices and left[switch] != members:
             vertices[switch] = resized_switch(topology, vertices[switch], members, left[switch])
     return edited(topology, vertices, rates).build()
 
@@ -163,12 +162,20 @@ class Names:
 
     def __init__(self, topology: Topology) -> None:
         self.topology = topology
-        self.index = {vertex.name: k for k, vertex in enumerate(topology.vertices)}
+        self.index = topology.vertex_named
         self.folded = {name.lower(): k for name, k in self.index.items()}
-        self.touching: list[list[tuple[int, int]]] = [[] for _ in topology.vertices]
-        for k, link in enumerate(topology.links):
-            self.touching[link.src].append((k, link.dst))
-            self.touching[link.dst].append((k, link.src))
+        # Each link twice, once from either end, in the order of that end.
+        near, far = topology.link_ends.ravel(), topology.link_ends[::-1].ravel()
+        order = np.argsort(near, kind="stable")
+        self._start = np.searchsorted(near[order], np.arange(len(topology.vertices) + 1))
+        self._link, self._far = np.tile(np.arange(len(topology.links)), 2)[order], far[order]
+        self._fitting = cache(self._search)
+
+    def touching(self, vertices: set[int]) -> tuple[Ints, Ints]:
+        """The links into and out of these vertices, and the other end of each."""
+        near = np.fromiter(vertices, np.int64)
+        places = ranges(self._start[near], self._start[near + 1] - self._start[near])
+        return self._link[places], self._far[places]
 
     def find(self, text: str) -> int | None:
         """The vertex of that name or rank."""
@@ -182,6 +189,9 @@ class Names:
         text = text.strip()
         if text in self.index or "*" not in text:
             return set() if (vertex := self.find(text)) is None else {vertex}
+        return self._fitting(text)
+
+    def _search(self, text: str) -> set[int]:
         pattern = re.compile(translate(re.sub(r"[\[?]", r"[\g<0>]", text)), re.IGNORECASE)
         return {k for name, k in self.index.items() if pattern.match(name)}
 
@@ -193,20 +203,21 @@ class Names:
     def links(self, text: str) -> list[int]:
         """Both directions of `A:B`, or every link of `A`. A name may hold colons itself."""
         if ":" not in text or self.matching(text):
-            return sorted({link for vertex in self._require(text) for link, _ in self.touching[vertex]})
+            return sorted(set(self.touching(self._require(text))[0].tolist()))
         splits = [(text[:k], text[k + 1 :]) for k, letter in enumerate(text[:500]) if letter == ":"][:16]
         a, b = next((pair for pair in splits if all(map(self.matching, pair))), text.split(":", 1))
         near, far = self._require(a), self._require(b)
-        links = {link for vertex in near for link, other in self.touching[vertex] if other in far}
+        touching, ends = (each.tolist() for each in self.touching(near))
+        links = {link for link, other in zip(touching, ends, strict=True) if other in far}
         if not links:
-            others = sorted({other for vertex in near for _, other in self.touching[vertex]})
+            others = sorted(set(ends))
             linked = listing(self.topology.vertices[k].name for k in others) or "nothing"
             raise InputError(f"no link joins them: {a.strip()} is linked to {linked}")
         return sorted(links)
 
     def ranks(self, items: Sequence[str]) -> list[int]:
         count = self.topology.gpus
-        ranks: list[int] = []
+        ranks: dict[int, None] = {}
         for item in items:
             if span := re.fullmatch(r"([0-9]{1,9})(?:\s*(?:-|\.\.)\s*([0-9]{1,9}))?", item):
                 first, last = int(span[1]), int(span[2] or span[1])
@@ -215,7 +226,7 @@ class Names:
                 found = list(range(first, last + 1))
             elif not (found := sorted(k for k in self._require(item) if k < count)):
                 raise InputError(f"{quote(item)} is not a GPU")
-            if repeated := set(found) & set(ranks):
+            if repeated := [rank for rank in found if rank in ranks]:
                 raise InputError(f"rank {min(repeated)} is listed twice")
-            ranks += found
-        return ranks
+            ranks |= dict.fromkeys(found)
+        return list(ranks)

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from dataclasses import replace
+from dataclasses import astuple, replace
 from typing import TYPE_CHECKING
 
 from synth.model.errors import InputError, NoScheduleError, unknown
@@ -134,14 +134,16 @@ def _place(hosts: list[Topology], names: list[str], domains: list[str] | None, o
     """Add the hosts, uncabled. Those in one NVLink domain get the same fabric switch."""
     kinds = list(dict.fromkeys(host.name for host in hosts))
     builder = TopologyBuilder(f"{'+'.join(kinds)[:150]} x{len(hosts)}")
+    cabled = {}  # of each kind of host: all that its vertices have but their names
     for host in {id(host): host for host in hosts}.values():
         builder.assumptions += host.assumptions
+        cabled[id(host)] = [astuple(replace(vertex, port_bytes_per_s=None))[1:] for vertex in host.vertices]
     efficiencies = [1.0 if options.transport else port_efficiency(host) for host in hosts]
     host_ports = []
     switches = _domain_switches(hosts, domains) if domains else [{}] * len(hosts)
     for k, (host, name, efficiency) in enumerate(zip(hosts, names, efficiencies, strict=True)):
         vertices = {
-            index: replace(vertex, name=f"{name}.{vertex.name}", port_bytes_per_s=None)
+            index: Vertex(f"{name}.{vertex.name}", *cabled[id(host)][index])
             for index, vertex in enumerate(host.vertices)
         }
         copy_into(builder, host, vertices | switches[k], rename=f"{name}: ".__add__)

@@ -31,14 +31,18 @@ def copy_into(
     for vertex in vertices.values():
         if builder.vertices.get(vertex.name) is not vertex:  # the very same vertex may serve several copies
             builder.add(vertex)
-    kept = {}
-    for index, link in enumerate(topology.links):
-        rate = rates.get(index, link.bytes_per_s)
-        if rate and link.src in vertices and link.dst in vertices:
-            src, dst = kept[index] = vertices[link.src].name, vertices[link.dst].name
-            builder.link(src, dst, rate, link.latency_s, link.kind, duplex=False)
-    for index, shared in enumerate(topology.shared, start=len(topology.links)):
-        if members := [kept[link] for link in shared.links if link in kept]:
+    links, names = topology.links, {index: vertex.name for index, vertex in vertices.items()}
+
+    def kept(indices: Iterable[int]) -> dict[int, tuple[str, str]]:
+        ends = ((k, links[k].src, links[k].dst) for k in indices if k < len(links) and rates.get(k, 1))
+        return {k: (names[src], names[dst]) for k, src, dst in ends if src in names and dst in names}
+
+    unchanged = (link for index, link in enumerate(links) if index not in rates)
+    builder.copy_links(unchanged, {index: builder.number[name] for index, name in names.items()})
+    for index, (src, dst) in kept(rates).items():
+        builder.link(src, dst, rates[index], links[index].latency_s, links[index].kind, duplex=False)
+    for index, shared in enumerate(topology.shared, start=len(links)):
+        if members := kept(shared.links).values():
             builder.share(rename(shared.name), rates.get(index, shared.bytes_per_s), members)
 
 

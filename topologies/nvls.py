@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import replace
 
-from synth.model.topology import LinkKind, Topology, Vertex
+from synth.model.topology import Topology, Vertex
 from synth.topologies.hardware import find_model
 
 
@@ -14,8 +14,8 @@ def group_efficiency(model_efficiency: float, members: int) -> float:
 
 def switch_members(topology: Topology) -> Counter[int]:
     """How many GPUs are on each switch of the GPUs' fabric, by vertex."""
-    fabric = (link for link in topology.links if link.kind is LinkKind.FABRIC)
-    return Counter(link.dst for link in fabric if link.src < topology.gpus <= link.dst)
+    src, dst = topology.link_ends[:, topology.fabric_links]
+    return Counter(dst[(src < topology.gpus) & (dst >= topology.gpus)].tolist())
 
 
 def resized_switch(topology: Topology, switch: Vertex, before: int, after: int) -> Vertex:

@@ -26,15 +26,24 @@ def mapping(value: object, required: Sequence[str], optional: Sequence[str] = ()
     """A mapping with lower-case keys and no empty values. A misspelt key is an error, never ignored."""
     if not isinstance(value, dict):
         raise InputError(f"expected a mapping with {', '.join(required or optional)}, not {quote(value)}")
+    fields = {
+        key: item for key, item in value.items() if item is not None and (key in required or key in optional)
+    }
+    if len(fields) < len(value):
+        fields = _respelt(value, required, optional)
+    for key in required:
+        if key not in fields:
+            raise InputError(f"'{key}' is missing")
+    return fields
+
+
+def _respelt(value: dict[Any, Any], required: Sequence[str], optional: Sequence[str]) -> dict[str, Any]:
     fields = {str(key).strip().lower(): item for key, item in value.items()}
     if len(fields) < len(value):
         raise InputError("a key is given twice, in different letter case")
     for key in fields:
         if key not in required and key not in optional:
             raise unknown("key", key, [*required, *optional])
-    for key in required:
-        if fields.get(key) is None:
-            raise InputError(f"'{key}' is missing")
     return {key: item for key, item in fields.items() if item is not None}
 
 
@@ -68,10 +77,12 @@ def sequence(value: object, what: str) -> list[Any]:
 
 def entries(value: object, what: str, read: Callable[[Any], T]) -> list[T]:
     """`read` each item of a list. An error says which one is at fault."""
-    found = []
-    for position, entry in enumerate(sequence(value, what), start=1):
-        with inside(f"{what}, entry {position}"):
+    items, found = sequence(value, what), []
+    try:
+        for entry in items:
             found.append(read(entry))
+    except InputError as error:
+        raise InputError(f"{what}, entry {len(found) + 1}: {error}") from None
     return found
 
 
@@ -84,7 +95,7 @@ def as_list(value: object) -> list[Any]:
 
 def text(value: object, what: str) -> str:
     """A name. Whole numbers count, since people name GPUs 0, 1, 2."""
-    if isinstance(value, bool) or not isinstance(value, str | int):
+    if not isinstance(value, str) and (isinstance(value, bool) or not isinstance(value, int)):
         raise InputError(f"'{what}' must be text, not {quote(value)}: put it in quotes")
     return str(value).strip()
 

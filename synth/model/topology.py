@@ -1,6 +1,6 @@
 """A machine: a directed graph of GPUs and forwarding devices, with link rates and shared capacities."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
@@ -121,7 +121,23 @@ class Topology:
     @cached_property
     def link_ends(self) -> Ints:
         """Two rows: where each link starts, and where it ends."""
-        return np.array([(link.src, link.dst) for link in self.links], dtype=np.int64).reshape(-1, 2).T
+        return np.array([[link.src for link in self.links], [link.dst for link in self.links]], np.int64)
+
+    @cached_property
+    def _link_index(self) -> Index:
+        return Index(self.link_ends[0] * len(self.vertices) + self.link_ends[1])
+
+    def find_links(self, src: Ints, dst: Ints) -> Ints:
+        """The link from each `src` to its `dst`, or -1 if there is none or an end is -1."""
+        return self._link_index.find(np.where((src < 0) | (dst < 0), -1, src * len(self.vertices) + dst))
+
+    @cached_property
+    def vertex_named(self) -> dict[str, int]:
+        return {vertex.name: k for k, vertex in enumerate(self.vertices)}
+
+    def find_vertices(self, names: Sequence[str]) -> Ints:
+        """The vertex of each name, or -1."""
+        return np.array([self.vertex_named.get(name, -1) for name in names], np.int64)
 
     @cached_property
     def vertex_colours(self) -> Ints:
@@ -136,17 +152,23 @@ class Topology:
 
     @cached_property
     def network_links(self) -> Bools:
-        return np.array([link.kind is LinkKind.NETWORK for link in self.links], dtype=bool)
+        return self._links_of_kind(LinkKind.NETWORK)
 
     @cached_property
     def fabric_links(self) -> Bools:
-        return np.array([link.kind is LinkKind.FABRIC for link in self.links], dtype=bool)
+        return self._links_of_kind(LinkKind.FABRIC)
+
+    def _links_of_kind(self, kind: LinkKind) -> Bools:
+        return np.array([link.kind is kind for link in self.links], dtype=bool)
 
     @cached_property
     def hosts(self) -> list[list[int]]:
         """The ranks that reach each other without the network. Hosts on one NVLink fabric count as one."""
         lowest = components(len(self.vertices), *self.link_ends[:, ~self.network_links])[: self.gpus]
-        return [np.flatnonzero(lowest == rank).tolist() for rank in np.unique(lowest)]
+        hosts: dict[int, list[int]] = {}
+        for rank, first in enumerate(lowest.tolist()):
+            hosts.setdefault(first, []).append(rank)
+        return list(hosts.values())
 
     @cached_property
     def trunks(self) -> Trunks:
@@ -183,17 +205,28 @@ class Topology:
 
     def rates_before(self, earlier: "Topology") -> tuple[tuple[str, str, float], ...]:
         """The `described_rates` of this machine, if it is the `earlier` one with links slowed or restored."""
-        old, new = (
-            {(t.vertices[link.src].name, t.vertices[link.dst].name): link.bytes_per_s for link in t.links}
-            for t in (earlier, self)
+        names = [vertex.name for vertex in earlier.vertices]
+        now = self.find_links(*self.find_vertices(names)[earlier.link_ends])
+        kept, rates = np.flatnonzero(now >= 0), earlier.described_capacity
+        changed = kept[self.capacity[now[kept]] != rates[kept]]
+        ends = earlier.link_ends[:, changed].T.tolist()
+        return tuple(
+            (names[a], names[b], rate) for (a, b), rate in zip(ends, rates[changed].tolist(), strict=True)
         )
-        old |= {(src, dst): rate for src, dst, rate in earlier.described_rates}
-        return tuple((*ends, rate) for ends, rate in old.items() if new.get(ends, rate) != rate)
+
+    @cached_property
+    def described_capacity(self) -> Floats:
+        """The `capacity` before any link was slowed."""
+        capacity = self.capacity.copy()
+        if self.described_rates:
+            src, dst, rates = zip(*self.described_rates, strict=True)
+            links = self.find_links(self.find_vertices(src), self.find_vertices(dst))
+            capacity[links[links >= 0]] = np.array(rates)[links >= 0]
+        return capacity
 
     def moved_links(self, permutation: Ints, onto: "Topology | None" = None) -> Ints:
         """Where a permutation of the vertices takes each link, or -1 if no link is there."""
-        weights = np.array([len(self.vertices), 1])
-        return Index(weights @ (onto or self).link_ends).find(weights @ permutation[self.link_ends])
+        return (onto or self).find_links(*permutation[self.link_ends])
 
     @cached_property
     def engines(self) -> list[Engine]:
@@ -230,10 +263,11 @@ class Topology:
     def link_resources(self) -> Sparse:
         """Links by resources: 1 where traffic on the link counts against the resource."""
         count = len(self.links)
-        pairs = [(link, link) for link in range(count)]
-        pairs += [(link, count + k) for k, shared in enumerate(self.shared) for link in shared.links]
-        link, resource = np.array(pairs, dtype=np.int64).reshape(-1, 2).T
-        return Sparse.of(link, resource, np.ones(len(pairs)), count, len(self.capacity))
+        pairs = [(link, count + k) for k, shared in enumerate(self.shared) for link in shared.links]
+        link, resource = np.hstack(
+            [np.tile(np.arange(count), (2, 1)), np.array(pairs, np.int64).reshape(-1, 2).T]
+        )
+        return Sparse.of(link, resource, np.ones(len(link)), count, len(self.capacity))
 
     def resource_name(self, resource: int) -> str:
         if (position := resource - len(self.links) - len(self.shared)) >= 0:

@@ -1,7 +1,9 @@
 """Builds a topology by name, within the limits."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+
+import numpy as np
 
 from synth.model.codec import Codec
 from synth.model.errors import InputError, quote, unknown
@@ -36,8 +38,10 @@ class TopologyBuilder:
         self.gpu_types: list[GpuType] = []
         self.stock_fit: StockFit | None = None
         self.gpus = 0
-        self._links: dict[tuple[str, str], tuple[float, float, LinkKind]] = {}
-        self._shared: list[tuple[str, float, list[tuple[str, str]]]] = []
+        self.number: dict[str, int] = {}  # of each vertex, in the order of adding
+        # A link's key is the number of its start times MAX_VERTICES, plus that of its end.
+        self._links: dict[int, tuple[float, float, LinkKind]] = {}
+        self._shared: list[tuple[str, float, list[int]]] = []
         self._shared_links = 0
 
     def add(self, vertex: Vertex) -> str:
@@ -48,6 +52,7 @@ class TopologyBuilder:
         self.gpus += vertex.kind is VertexKind.GPU
         _check_limit(self.gpus, MAX_GPUS, "GPUs")
         _check_limit(len(self.vertices) + 1, MAX_VERTICES, "GPUs and switches")
+        self.number[vertex.name] = len(self.vertices)
         self.vertices[vertex.name] = vertex
         return vertex.name
 
@@ -68,35 +73,57 @@ class TopologyBuilder:
             raise InputError(f"a link joins {quote(src)} to itself")
         if not (bytes_per_s > 0 and 0 <= latency_s <= MAX_LATENCY_S):
             raise InputError(f"the link from {src} to {dst} needs a positive rate and a latency of 0 to 10s")
-        for pair in [(src, dst), (dst, src)][: 1 + duplex]:
-            rate, latency, old = self._links.get(pair, (0.0, 0.0, kind))
-            best = kind if old is kind else min(old, kind, key=list(LinkKind).index)
-            self._links[pair] = (rate + bytes_per_s, max(latency, latency_s), best)
+        a, b = self.number[src], self.number[dst]
+        figures = (float(bytes_per_s), max(0.0, latency_s), kind)
+        self._merge(a * MAX_VERTICES + b, figures)
+        if duplex:
+            self._merge(b * MAX_VERTICES + a, figures)
         _check_limit(len(self._links), MAX_LINKS, "one-way links")
+
+    def copy_links(self, links: Iterable[Link], numbers: Mapping[int, int]) -> None:
+        """Add those links of a finished topology for whose ends `numbers` gives a `number` here."""
+        for link in links:
+            if link.src in numbers and link.dst in numbers:
+                key = numbers[link.src] * MAX_VERTICES + numbers[link.dst]
+                self._merge(key, (link.bytes_per_s, link.latency_s, link.kind))
+        _check_limit(len(self._links), MAX_LINKS, "one-way links")
+
+    def _merge(self, key: int, new: tuple[float, float, LinkKind]) -> None:
+        if old := self._links.get(key):
+            new = old[0] + new[0], max(old[1], new[1]), min(old[2], new[2], key=list(LinkKind).index)
+        self._links[key] = new
 
     def share(self, name: str, bytes_per_s: float, links: Iterable[tuple[str, str]]) -> None:
         """Cap the sum of the traffic over one-way links that were already added."""
         _check_name(name)
-        pairs = list(dict.fromkeys(links))
-        for src, dst in pairs:
-            if (src, dst) not in self._links:
+        keys, number = [], self.number
+        for src, dst in dict.fromkeys(links):
+            key = number[src] * MAX_VERTICES + number[dst] if src in number and dst in number else -1
+            if key not in self._links:
                 raise InputError(f"there is no link from {quote(src)} to {quote(dst)} for {name} to cap")
-        if not pairs or not 0 < bytes_per_s < math.inf:
+            keys.append(key)
+        if not keys or not 0 < bytes_per_s < math.inf:
             raise InputError(f"the shared capacity {name} needs at least one link and a finite rate")
-        self._shared.append((name, bytes_per_s, pairs))
-        self._shared_links += len(pairs)
+        self._shared.append((name, bytes_per_s, keys))
+        self._shared_links += len(keys)
         _check_limit(self._shared_links, 4 * MAX_LINKS, "links listed under shared capacities")
 
     def build(self) -> Topology:
         if not self.gpus:
             raise InputError("the topology has no GPUs")
-        vertices = sorted(self.vertices.values(), key=lambda vertex: vertex.kind is not VertexKind.GPU)
-        index = {vertex.name: k for k, vertex in enumerate(vertices)}
-        pairs = sorted(self._links, key=lambda pair: (index[pair[0]], index[pair[1]]))
-        position = {pair: k for k, pair in enumerate(pairs)}
-        links = [Link(index[src], index[dst], *self._links[src, dst]) for src, dst in pairs]
+        added, gpu = list(self.vertices.values()), VertexKind.GPU
+        ranked = np.argsort([vertex.kind is not gpu for vertex in added], kind="stable")
+        vertices = [added[k] for k in ranked.tolist()]
+        keys = np.fromiter(self._links, np.int64, len(self._links))
+        ends = np.argsort(ranked)[np.array(np.divmod(keys, MAX_VERTICES))]
+        order = np.argsort(ends[0] * MAX_VERTICES + ends[1])
+        links = [
+            Link(src, dst, *self._links[key])
+            for key, src, dst in zip(keys[order].tolist(), *ends[:, order].tolist(), strict=True)
+        ]
+        position = {key: k for k, key in enumerate(keys[order].tolist())} if self._shared else {}
         shared = [
-            SharedCapacity(name, rate, tuple(sorted(position[pair] for pair in members)))
+            SharedCapacity(name, rate, tuple(sorted(position[key] for key in members)))
             for name, rate, members in self._shared
         ]
         return Topology(

@@ -1,9 +1,10 @@
 """The flat form of our topology file, as parsed JSON or YAML. Plans and certificates embed it."""
 
 from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
+
+import numpy as np
 
 from synth.model import fields
 from synth.model.codec import codec_from_document, codec_to_document
@@ -71,20 +72,24 @@ def _add_switch(builder: TopologyBuilder, entry: object) -> None:
     efficiency = fields.number(switch.get("efficiency", 1), "efficiency")
     if not 0.01 <= efficiency <= 1:
         raise InputError(f"'efficiency' must be from 0.01 to 1, not {efficiency:g}")
-    plain = Vertex(fields.text(switch["name"], "name"), kind, port_bytes_per_s=port, efficiency=efficiency)
-    builder.add(replace(plain, multicast=multicast, reduce=reduce, reduce_bytes_per_s=rate))
+    name = fields.text(switch["name"], "name")
+    builder.add(Vertex(name, kind, None, multicast, reduce, port, rate, efficiency))
 
 
 def _add_link(builder: TopologyBuilder, entry: object) -> None:
     link = fields.mapping(entry, ("from", "to", "bandwidth"), ("latency", "duplex", "kind"))
-    builder.link(
-        fields.text(link["from"], "from"),
-        fields.text(link["to"], "to"),
-        parse_rate(link["bandwidth"]),
-        parse_latency(link.get("latency", 0)),
-        fields.choice(link.get("kind", "plain"), "kind", LinkKind),
-        fields.flag(link.get("duplex", True), "duplex"),
-    )
+    src, dst = fields.text(link["from"], "from"), fields.text(link["to"], "to")
+    stated = link["bandwidth"], link.get("latency", "0"), link.get("kind", "plain")
+    try:
+        figures = _link_figures(*stated)
+    except TypeError:  # a list or a mapping cannot be remembered, and gets its message this way
+        figures = _link_figures.__wrapped__(*stated)
+    builder.link(src, dst, *figures, fields.flag(link.get("duplex", True), "duplex"))
+
+
+@lru_cache(maxsize=1024, typed=True)  # a large machine has few kinds of link
+def _link_figures(bandwidth: object, latency: object, kind: object) -> tuple[float, float, LinkKind]:
+    return parse_rate(bandwidth), parse_latency(latency), fields.choice(kind, "kind", LinkKind)
 
 
 def _add_shared(builder: TopologyBuilder, entry: object) -> None:
@@ -101,12 +106,6 @@ def topology_to_document(topology: Topology) -> dict[str, Any]:
     """The flat form, from which `topology_from_document` gives back an equal topology."""
     names = [vertex.name for vertex in topology.vertices]
     vertices = [_vertex_entry(vertex) for vertex in topology.vertices]
-    links = set(topology.links)
-    entries = []
-    for link in topology.links:
-        duplex = Link(link.dst, link.src, link.bytes_per_s, link.latency_s, link.kind) in links
-        if not duplex or link.src < link.dst:
-            entries.append(_link_entry(link, names, duplex))
     shared = [
         {
             "name": capacity.name,
@@ -122,7 +121,7 @@ def topology_to_document(topology: Topology) -> dict[str, Any]:
         "gpu_types": [gpu_type_to_document(each) for each in gpu_types],
         "gpus": vertices[: topology.gpus],
         "switches": vertices[topology.gpus :],
-        "links": entries,
+        "links": _link_entries(topology, names),
         "shared": shared,
         "assumptions": list(topology.assumptions),
         "measured_overheads": topology.achieved_rates,
@@ -150,9 +149,20 @@ def _vertex_entry(vertex: Vertex) -> str | dict[str, Any]:
     return {"name": vertex.name} | extra if extra else vertex.name
 
 
-def _link_entry(link: Link, names: list[str], duplex: bool) -> dict[str, Any]:
-    entry: dict[str, Any] = {"from": names[link.src], "to": names[link.dst]}
-    entry["bandwidth"] = format_rate(link.bytes_per_s)
+def _link_entries(topology: Topology, names: list[str]) -> list[dict[str, Any]]:
+    """One entry serves a link and its reverse, if they are alike."""
+    (src, dst), colours = topology.link_ends, topology.link_colours
+    reverse = topology.find_links(dst, src)
+    duplex = (reverse >= 0) & (colours[reverse] == colours)
+    listed = np.flatnonzero(~duplex | (src < dst))
+    _, first, look = np.unique((2 * colours + duplex)[listed], return_index=True, return_inverse=True)
+    figures = [_stated_figures(topology.links[k], duplex[k]) for k in listed[first]]
+    rows = zip(src[listed].tolist(), dst[listed].tolist(), look.tolist(), strict=True)
+    return [{"from": names[a], "to": names[b], **figures[k]} for a, b, k in rows]
+
+
+def _stated_figures(link: Link, duplex: bool) -> dict[str, Any]:
+    entry: dict[str, Any] = {"bandwidth": format_rate(link.bytes_per_s)}
     if link.latency_s:
         entry["latency"] = format_latency(link.latency_s)
     if link.kind is not LinkKind.PLAIN:

@@ -32,14 +32,7 @@ class Cluster:
     """Paths are chosen by `described` rates, before `--slow` or a fit, and timed by the true ones."""
 
     def __init__(self, topology: Topology) -> None:
-        self.topology, self.described = topology, topology.capacity.copy()
-        if topology.described_rates:
-            number = {vertex.name: k for k, vertex in enumerate(topology.vertices)}
-            for src, dst, rate in topology.described_rates:
-                if (
-                    link := topology.link_between.get((number.get(src, -1), number.get(dst, -1)))
-                ) is not None:
-                    self.described[link] = rate
+        self.topology, self.described = topology, topology.described_capacity.copy()
         self.part = np.array([_PART_OF[link.kind] for link in topology.links], dtype=np.int64)
         ends, gpus = topology.link_ends, topology.gpus
         label = components(len(topology.vertices), *ends[:, ~self._between_hosts()])
