@@ -1,13 +1,13 @@
 """A machine as stock sees it: kinds of host, and the cuts of the network between them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from synth.model.arrays import Bools, Floats, Index, Ints, Sparse, components, cumcount
+from synth.model.arrays import Bools, Floats, Index, Ints, Sparse, components, cumcount, distinct_columns
 from synth.model.routes import Route
 from synth.model.topology import LinkKind, Topology
 from synth.stock.host import NETWORK, CannotRunError, Host
@@ -138,6 +138,34 @@ class Cluster:
             cuts.append((label[count:], sides[0], sides[1]))
         return cuts
 
+    @cached_property
+    def _peers(self) -> tuple[Ints, Sparse]:
+        """The pairs of topmost subtrees whose switches are linked, as sites' are, and how traffic divides."""
+        _, out, into = self._cuts[-1]
+        links, leaving, entering = np.intersect1d(out.column, into.column, return_indices=True)
+        pairs, row = distinct_columns(np.array([out.row[leaving], into.row[entering]]))
+        return pairs, self._divided(row, links, pairs.shape[1])
+
+    def _crossings(self, src: Ints, dst: Ints) -> Iterator[tuple[Sparse, Ints, Bools]]:
+        """For each cut and direction: how traffic divides, each flow's row of that, and which flows cross."""
+        for tier, (label, out, into) in enumerate(self._cuts if len(src) else (), start=1):
+            near, far = label[src], label[dst]
+            crosses = near != far
+            if tier == len(self._cuts):  # one link may lead out of a subtree and into the other
+                pairs, shares = self._peers
+                row = Index([out.height, 1] @ pairs).find(near * out.height + far)
+                yield shares, row, row >= 0
+                crosses &= row < 0
+            yield out, near, crosses
+            yield into, far, crosses
+
+    def farthest_s(self, src: Ints, dst: Ints) -> float:
+        """The highest latency of these flows beyond their NICs."""
+        latency_s = np.zeros(len(src))
+        for shares, row, crosses in self._crossings(src, dst):
+            latency_s[crosses] += shares.row_sums(self._latency_s)[row[crosses]]
+        return float(latency_s.max(initial=0.0))
+
     def _divided(self, row: Ints, links: Ints, height: int) -> Sparse:
         rates = np.minimum(self.described[links], 1e30)
         return Sparse.of(row, links, rates / np.bincount(row, rates)[row], height, len(self.part))
@@ -157,14 +185,10 @@ class Cluster:
         if len(src) and not self._cuts:
             a, b = (self.topology.vertices[int(np.argmax(self.host_of == k[0]))].name for k in (src, dst))
             raise CannotRunError(f"no cable joins the hosts of {a} and {b}")
-        for label, *sides in self._cuts if len(src) else ():
-            crosses = label[src] != label[dst]
-            for side, hosts in zip(sides, (src, dst), strict=True):
-                subtrees, which = np.unique(label[hosts[crosses]], return_inverse=True)
-                parts.append(
-                    (1.0, load := _taken(side, subtrees, np.bincount(which, size[crosses]).astype(float)))
-                )
-                latency_s += float(load.size @ self._latency_s[load.links] / size.sum())
+        for shares, row, crosses in self._crossings(src, dst):
+            rows, which = np.unique(row[crosses], return_inverse=True)
+            parts.append((1.0, load := _taken(shares, rows, np.bincount(which, size[crosses]).astype(float))))
+            latency_s += float(load.size @ self._latency_s[load.links] / size.sum())
         return Load.sum(parts), latency_s
 
     def across_all(self, hosts: Ints, ranks: Ints) -> tuple[Load, float]:
@@ -173,10 +197,18 @@ class Cluster:
             src, dst = np.nonzero(~np.eye(len(hosts), dtype=bool))
             return self.across(hosts[src], hosts[dst], 1.0 * ranks[src] * ranks[dst])
         parts = []
-        for label, *sides in self._cuts:
-            subtrees, which = np.unique(label[hosts], return_inverse=True)
-            inside = np.bincount(which, ranks).astype(float)
-            parts += [(1.0, _taken(side, subtrees, inside * (ranks.sum() - inside))) for side in sides]
+        for tier, (label, *sides) in enumerate(self._cuts, start=1):
+            inside = np.bincount(label[hosts], ranks, sides[0].height).astype(float)
+            sizes = [inside * (ranks.sum() - inside)] * 2
+            if tier == len(self._cuts):
+                pairs, shares = self._peers
+                direct = inside[pairs].prod(axis=0)
+                parts.append((1.0, _taken(shares, np.arange(len(direct)), direct)))
+                sizes = [sizes[0] - np.bincount(end, direct, len(inside)) for end in pairs]
+            subtrees = np.flatnonzero(inside)
+            parts += [
+                (1.0, _taken(side, subtrees, size[subtrees])) for side, size in zip(sides, sizes, strict=True)
+            ]
         return Load.sum(parts), self.across(hosts[:1], hosts[-1:], np.ones(1))[1]
 
     def seconds(self, load: Load, described: bool = False) -> Floats:

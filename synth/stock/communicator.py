@@ -102,6 +102,12 @@ class Communicator:
         return self._through_nics(beyond, self.nodes, True, lambda _: 1)
 
     @cached_property
+    def _farthest_us(self) -> float:
+        """Every phase passes the ring's longest hop, however few steps it has."""
+        hosts = np.array(list(self._members))
+        return 1e6 * self.cluster.farthest_s(hosts, np.roll(hosts, -1)) if self.nodes > 1 else 0.0
+
+    @cached_property
     def _switch(self) -> tuple[Load, float]:
         able = all(host.switch_load(gpus) for host, gpus, _ in self._alike)
         return self._in_hosts(Host.switch_load) if able and not self.is_rccl else (Load.sum([]), 0.0)
@@ -172,7 +178,7 @@ class Communicator:
         terms = Terms(
             **_busy(seconds * size_bytes),
             host_latency_us=0.0 if algorithm == PAT else near * near_us,
-            network_latency_us=far * self._between[1],
+            network_latency_us=max(far * self._between[1], passes * self._farthest_us),
             host_steps=near,
             network_steps=far,
             sent_bytes=sent * size_bytes,

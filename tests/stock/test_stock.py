@@ -196,3 +196,23 @@ def test_it_agrees_with_nccls_tuner_on_most_calls():
         found = models[key].call(Demand.named(row["collective"], nodes * each), int(row["bytes"]))
         agreed.append(found.how == f"{row['algorithm']} {row['protocol']}")
     assert np.mean(agreed) > 0.9
+
+
+@pytest.mark.parametrize("fabric", ["rails", "leaf-spine"])
+@pytest.mark.parametrize("sites", [2, 3])
+def test_traffic_between_two_sites_takes_their_link_once(fabric, sites):
+    machine = {"nodes": 6, "sites": sites, "fabric": fabric, "site_rate": "10GB/s", "site_latency": "1ms"}
+    assert link_GBps(stock("dgx-h100", "allgather", **machine), GIB * 47 / 48) == pytest.approx(10)
+    pairs = (48 // sites) ** 2
+    assert link_GBps(stock("dgx-h100", "alltoall", **machine), pairs * GIB / 48) == pytest.approx(10)
+
+
+def test_sites_whose_link_failed_talk_through_a_third():
+    machine = {"sites": [1, 1, 1], "site_rate": "10GB/s", "site_latency": "1ms", "fail": "site0.*:site1.*"}
+    assert link_GBps(stock("dgx-h100", "alltoall", **machine), 8 * 16 * GIB / 24) == pytest.approx(10)
+
+
+def test_a_tree_over_two_sites_takes_a_round_trip():
+    found = stock("dgx-h100", "allreduce", 1024, nodes=64, sites=2, site_rate="400Gb/s", site_latency="10ms")
+    assert found.how.startswith("Tree")
+    assert 20_000 < found.time_us < 25_000
