@@ -194,7 +194,9 @@ class Cluster:
     def across_all(self, hosts: Ints, ranks: Ints) -> tuple[Load, float]:
         """`across`, for one byte between every two ranks. The `hosts` have so many `ranks` each."""
         if self.is_cable.any() or not self._cuts:
-            src, dst = np.nonzero(~np.eye(len(hosts), dtype=bool))
+            # Without switches, one pair more than there are cables must include a pair that has none.
+            senders = len(hosts) if self._cuts else int(self.is_cable.sum()) // (len(hosts) - 1) + 1
+            src, dst = np.nonzero(~np.eye(min(senders, len(hosts)), len(hosts), dtype=bool))
             return self.across(hosts[src], hosts[dst], 1.0 * ranks[src] * ranks[dst])
         parts = []
         for tier, (label, *sides) in enumerate(self._cuts, start=1):

@@ -53,25 +53,29 @@ def _fill(gpus: list[int], room: dict[Pair, int], closed: bool, rng: random.Rand
 def _tour(gpus: list[int], room: dict[Pair, int], closed: bool, rng: random.Random) -> list[int]:
     """A Hamiltonian cycle or path, by Posa's method: extend a path, and rotate it where it is stuck."""
     out: dict[int, list[int]] = {gpu: [] for gpu in gpus}
+    into: dict[int, list[int]] = {gpu: [] for gpu in gpus}
     for (src, dst), channels in room.items():
         if channels:
             out[src].append(dst)
+            into[dst].append(src)
     if closed and not all(out.values()):
         return []
     one_way = any(channels and not room.get((dst, src)) for (src, dst), channels in room.items())
     path, seen, hops = [gpus[0]], {gpus[0]}, dict[int, int]()
+    passed = Counter(into[gpus[0]])  # how many of each GPU's peers are on the path
     for _ in range(len(gpus) + min(40 * len(gpus), 2**23 // len(gpus))):  # a rotation takes linear time
         end = path[-1]
         if free := [gpu for gpu in out[end] if gpu not in seen]:
-            onward = {gpu: sum(peer not in seen for peer in out[gpu]) for gpu in free}
+            onward = {gpu: len(out[gpu]) - passed[gpu] for gpu in free}
             path.append(min(free, key=lambda gpu: (-room[end, gpu], onward[gpu], rng.random())))
             seen.add(path[-1])
+            passed.update(into[path[-1]])
             hops = {}
         elif len(path) == len(gpus) and (not closed or path[0] in out[end]):
             return path
         elif one_way or not out[end]:
             path = [rng.choice(gpus)]
-            seen = set(path)
+            seen, passed = set(path), Counter(into[path[0]])
         elif rng.random() < 1 / len(gpus):
             path.reverse()
             hops = {}

@@ -216,3 +216,8 @@ def test_a_tree_over_two_sites_takes_a_round_trip():
     found = stock("dgx-h100", "allreduce", 1024, nodes=64, sites=2, site_rate="400Gb/s", site_latency="10ms")
     assert found.how.startswith("Tree")
     assert 20_000 < found.time_us < 25_000
+
+
+def test_alltoall_on_a_ring_of_hosts_names_a_pair_without_a_cable():
+    found = stock("dgx-h100", "alltoall", nodes=40, fabric="ring")
+    assert (found.time_us, found.how) == (None, "no cable joins the hosts of n0.gpu0 and n2.gpu0")
