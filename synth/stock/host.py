@@ -85,6 +85,8 @@ class Host:
 
     def _shortest(self, src: int, dst: int, kinds: tuple[LinkKind, ...], memory: bool) -> Route | None:
         """Search from both ends, so that a large switch is never expanded. Equal paths share the data."""
+        if (direct := self._near[0][src].get(dst)) is not None and self.links[direct].kind in kinds:
+            return self._hop(direct)
         closed = (VertexKind.GPU,) if memory else (VertexKind.GPU, VertexKind.MEMORY)
         fronts = [{end: (math.inf, Route(0.0, {}))} for end in (src, dst)]
         seen = [{src}, {dst}]
