@@ -29,6 +29,7 @@ USUAL = {
     "studies": "fabrics:study_tables",
     "transports": "fabrics:transport_tables",
     "executor": "executor:tables",
+    "backend": "backend:tables",
     "reading": "reading:tables",
 }
 # These are slow, or need root or other projects' files.
@@ -41,6 +42,7 @@ ON_REQUEST = {
     "testbed": "testbed:tables",
     "testbed-workload": "testbed:workload_tables",
     "adapting": "adapting:tables",
+    "backend-adapting": "backend:adapting_tables",
     "compression": "compression:tables",
     "codecs": "codecs:tables",
 }

@@ -36,6 +36,7 @@ PUBLIC = {
         "load_topology save_topology from_networkx to_networkx Topology load_plan Plan",
     ),
     "Workloads": ("synth.workloads", "load_workload placements"),
+    "The PyTorch backend": ("synth.runtime", "stats"),
     "Running a plan": (
         "synth.runtime",
         "Communicator Communicator.all_reduce Communicator.all_gather Communicator.reduce_scatter"

@@ -23,6 +23,7 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
 @command(*MACHINE, "json")
 @click.argument("source", required=False, metavar="[NAME|FILE]")
 @click.option("--topo", "named", metavar="NAME|FILE", help="The same as the argument.")
+@click.option("--detect", is_flag=True, help="Read the machine from this host, and from Slurm inside a job.")
 @click.option("-o", "--output", type=_FILE, help="Save the machine in our format, as .yaml or .json.")
 @click.option("--svg", type=_FILE, help="Draw the machine.")
 @click.option("--full", is_flag=True, help="Show every host and link, however many.")
@@ -30,6 +31,7 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
 def topo(
     source: str | None,
     named: str | None,
+    detect: bool,
     output: Path | None,
     svg: Path | None,
     full: bool,
@@ -39,18 +41,24 @@ def topo(
 ) -> None:
     """List the built-in machines, or show how one was read."""
     sources = [text for text in (source, named) if text is not None]
-    if len(sources) + schema > 1:
-        raise click.UsageError("give one machine, or --schema")
-    if not sources and (output or svg or any(options.values())):
+    if len(sources) + schema + detect > 1:
+        raise click.UsageError("give one machine, --detect or --schema")
+    if not (sources or detect) and (output or svg or any(options.values())):
         raise click.UsageError("name a machine or a file, as in: synth topo dgx-a100")
     if schema:
         click.echo((DATA / "topology.schema.json").read_text(encoding="utf-8"), nl=False)
-    elif not sources:
+    elif not (sources or detect):
         _list_builtins(as_json)
     else:
-        topology = load_topology(sources[0], **options)
-        _write(topology, Path(sources[0]), output, svg)
+        topology = _detected(options) if detect else load_topology(sources[0], **options)
+        _write(topology, Path(*sources), output, svg)
         click.echo(json.dumps(topology_summary(topology)) if as_json else topology_table(topology, full))
+
+
+def _detected(options: dict[str, Any]) -> Topology:
+    from synth.topologies.detect import detect_topology  # other commands start sooner without the readers
+
+    return detect_topology(**options)
 
 
 def _list_builtins(as_json: bool) -> None:

@@ -1,25 +1,27 @@
-"""The adaptive mode's own process: it watches the job's telemetry, finds faults, and proposes new plans."""
+"""The process beside a running job. For the backend it is a `Planner`.
+
+For an adaptive Communicator it watches the telemetry, finds faults, and proposes repaired plans.
+"""
 
 import contextlib
 import logging
-import math
 import os
 import sys
 import time
 from collections.abc import Callable, Sequence
 
 from synth.model.errors import NoScheduleError, SynthError
-from synth.repairs.damping import FaultTable, SlowdownDetector, TrackedFault
-from synth.repairs.diagnosis import Diagnosis, Finding
-from synth.repairs.job import BrokenProbeError, Job
-from synth.repairs.replanning import Damage, Replanner
+from synth.repairs.damping import FaultTable, SlowdownDetector
+from synth.repairs.diagnosis import Finding
+from synth.repairs.job import Job
+from synth.repairs.monitor import MAX_LOCALISATIONS, Monitor
+from synth.repairs.planner import serve
+from synth.repairs.replanning import Damage, Replanner, describe
 from synth.runtime.adaptive.localisation import LinkMap, Pair
 from synth.runtime.adaptive.settings import require_adaptable
 from synth.runtime.adaptive.telemetry import Connection
 
 WATCH_S = 0.5
-MAX_LOCALISATIONS = 4  # for one call's telemetry
-CHANGED = 1.5  # a rate that is within this factor of the believed one is the same
 MIN_SWAP_GAIN = 1.15  # the busiest link's time under the current plans, over that under the new
 
 log = logging.getLogger(__name__)
@@ -33,8 +35,9 @@ class Controller:
         first = job.plans[0]
         self._job, self._clock = job, clock
         self._link_map = LinkMap(first.topology, first.certificate.route_policy)
-        self._diagnosis, self._replanner = Diagnosis(job, self._link_map), Replanner(job, self._link_map)
         self._faults, self._detector = FaultTable(), SlowdownDetector()
+        self._monitor = Monitor(job, self._link_map, self._faults, clock)
+        self._replanner = Replanner(job, self._link_map)
         self._running, self._considered = job.plans, Damage({}, frozenset())
 
     def step(self) -> None:
@@ -44,9 +47,8 @@ class Controller:
             self._rescue(lost)
             return
         self._look(connections)
-        due = [fault for fault in self._faults.entries if fault.due_s <= self._clock()]
-        if due and self._damage == self._considered:
-            self._recheck(min(due, key=lambda fault: fault.due_s))
+        if self._damage == self._considered:
+            self._monitor.recheck()
         if self._damage != self._considered:
             try:
                 self._adapt()
@@ -55,7 +57,7 @@ class Controller:
 
     @property
     def _damage(self) -> Damage:
-        return Damage(self._faults.factors, self._faults.dead_pairs)
+        return self._monitor.damage
 
     def _look(self, connections: Sequence[Connection]) -> None:
         """Telemetry names the suspects, and probes decide: a busy host also makes connections late."""
@@ -68,42 +70,22 @@ class Controller:
         for _ in range(MAX_LOCALISATIONS):
             # One slow link holds up connections that do not cross it, so each finding may explain the rest.
             suspects = self._link_map.slow_links(connections, self._replanner.capacity(self._damage))
-            if not suspects:
-                break
-            probe_pair, known = suspects[0].slowest[:2], self._faults.factors
-            try:
-                finding = self._diagnosis.localise_slow(probe_pair, known)
-            except BrokenProbeError:
-                break
-            if not finding or all(f * CHANGED > known.get(k, math.inf) for k, f in finding.factors.items()):
+            if not suspects or not self._monitor.confirm(suspects[0].slowest[:2]):
                 break  # the later ones are less suspect still
-            self._faults.open(finding, self._clock())
             confirmed = True
         if confirmed:
             self._detector.confirmed()
         else:
             self._detector.refuted(self._clock(), self._job.probing_s)
 
-    def _recheck(self, fault: TrackedFault) -> None:
-        """The plan spares a faulty link, so its calls cannot show that the link has recovered."""
-        probe_pair, believed = fault.finding.probe_pair, fault.finding.bytes_per_s
-        self._job.probing_s = 0.0
-        with contextlib.suppress(BrokenProbeError):
-            # Trying to connect holds up no call, so a link that has died meanwhile costs the job nothing.
-            if self._job.reach([probe_pair])[0] and self._job.probe([probe_pair])[0] > CHANGED * believed:
-                finding = self._diagnosis.localise_slow(probe_pair, self._faults.factors)
-                self._faults.improved(fault, finding, self._clock())
-                return
-        self._faults.unchanged(fault, self._clock(), self._job.probing_s)
-
     def _rescue(self, lost: Sequence[Pair]) -> None:
-        findings: list[Finding] = self._diagnosis.localise_dead(lost, self._faults.factors)
+        findings: list[Finding] = self._monitor.diagnosis.localise_dead(lost, self._faults.factors)
         for finding in findings:
             self._faults.open(finding, self._clock())
         try:
             switched = bool(findings) and self._adapt()
         except NoScheduleError as error:
-            self._job.abandon(f"no route is left with {self._replanner.describe(self._damage)}: {error}")
+            self._job.abandon(f"no route is left with {describe(self._link_map, self._damage)}: {error}")
             return
         if not switched:
             self._job.resume()
@@ -121,7 +103,7 @@ class Controller:
         else:
             plans, texts = self._job.plans, self._job.texts
             worthwhile = self._running is not plans
-        if switched := worthwhile and self._job.propose(texts, self._replanner.describe(damage)):
+        if switched := worthwhile and self._job.propose(texts, describe(self._link_map, damage)):
             self._running = plans
         return switched
 
@@ -134,7 +116,12 @@ def main() -> int:
     logging.basicConfig(format="synth's controller: %(message)s")
     try:
         with contextlib.suppress(EOFError, BrokenPipeError), questions:
-            controller = Controller(Job(sys.stdin.buffer, questions))
+            job = Job(sys.stdin.buffer, questions)
+            if job.machine:
+                logging.disable(logging.WARNING)  # the job says what matters, once
+                serve(job, job.machine)
+                return 0
+            controller = Controller(job)
             while True:
                 controller.step()
     except SynthError as error:

@@ -22,9 +22,10 @@ class TrackedFault:
 
 
 class FaultTable:
-    """The faults that are believed in."""
+    """The faults that are believed in. After a probe, the job runs `rest_per_probe` times as long."""
 
-    def __init__(self) -> None:
+    def __init__(self, rest_per_probe: float = REST_PER_PROBE) -> None:
+        self._rest_per_probe = rest_per_probe
         self.entries: list[TrackedFault] = []
         self._recoveries: Counter[int | Pair] = Counter()
 
@@ -43,7 +44,7 @@ class FaultTable:
 
     def unchanged(self, fault: TrackedFault, now_s: float, cost_s: float) -> None:
         """The route is no better, by a probe that held up the job for `cost_s`."""
-        fault.good_checks, fault.due_s = 0, now_s + max(RECHECK_S, REST_PER_PROBE * cost_s)
+        fault.good_checks, fault.due_s = 0, now_s + max(RECHECK_S, self._rest_per_probe * cost_s)
 
     def improved(self, fault: TrackedFault, finding: Finding | None, now_s: float) -> None:
         """The route is faster than was believed: by `finding`, or with None at its full rate."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from synth.runtime.adaptive.localisation import LinkMap, Pair
 SLOW_BELOW = 0.6  # of a route's nominal rate
 SLOW_BELOW_HOST_LIMIT = 0.25  # of the fastest route, when the hosts cannot drive any at its nominal rate
 MAX_CONTROLS, MAX_LOST_PAIRS = 4, 16
+MAX_COMPARED = 64  # routes, for each cable of a survey
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,50 @@ class Diagnosis:
         route = self._link_map.routes.between.get(pair)
         return {} if route is None else dict(self._link_map.crossings.take(np.array([route])).lists()[0])
 
+    def allowed(self, pair: Pair, factors: Mapping[int, float]) -> float:
+        """The pair's rate if cables have these factors of theirs."""
+        limits = [
+            factors[k] * self._rate[k] / share for k, share in self.cables(pair).items() if k in factors
+        ]
+        return min(limits, default=np.inf)
+
+    def survey(self) -> dict[Pair, float]:
+        """Measure routes over every cable, many at once. Returns those that seem slow, the worst first."""
+        pairs, between = list(self._cover), self._link_map.routes.between
+        rates = dict(zip(pairs, self._job.probe(pairs, list(self._cover.values())), strict=True))
+        slow = sorted(self._slow(rates), key=lambda pair: rates[pair] / self._nominal[between[pair]])
+        return {pair: rates[pair] for pair in slow}
+
+    @cached_property
+    def _cover(self) -> dict[Pair, int]:
+        """Pairs with the number of their round, in which no other has their ranks. They cross every cable.
+
+        A cable takes a route that it limits as much as any, in the first round that has room for one.
+        """
+        crossings, routes = self._link_map.crossings, self._link_map.routes
+        order = np.argsort(crossings.column, kind="stable")
+        starts = np.searchsorted(crossings.column[order], np.arange(len(self._rate) + 1))
+        wanted, cover, busy = np.isfinite(self._rate), dict[Pair, int](), list[np.ndarray]()
+        for cable in np.argsort(self._rate, kind="stable"):
+            entries = order[starts[cable] : starts[cable + 1]]
+            if not wanted[cable] or not len(entries):
+                continue
+            load = crossings.value[entries] * self._nominal[crossings.row[entries]]
+            rows = crossings.row[entries][load >= load.max() / 2]
+            src, dst = routes.src[rows], routes.dst[rows]
+            number = next(
+                (k for k, taken in enumerate(busy) if not (taken[src] | taken[dst]).all()), len(busy)
+            )
+            if number == len(busy):
+                busy.append(np.zeros(self._link_map.topology.gpus, dtype=bool))
+            free = rows[~(busy[number][src] | busy[number][dst])][:MAX_COMPARED]
+            crossed = crossings.take(free)
+            best = np.bincount(crossed.row, np.where(wanted[crossed.column], 1.0, -1.0)).argmax()
+            pair = int(routes.src[free[best]]), int(routes.dst[free[best]])
+            cover[pair], busy[number][list(pair)] = number, True
+            wanted[crossed.column[crossed.row == best]] = False
+        return cover
+
     def localise_slow(self, probe_pair: Pair, faulty: Collection[int]) -> Finding | None:
         """Measure a route before and after its controls. None if it is not slow."""
         if not self.cables(probe_pair):
@@ -48,7 +94,7 @@ class Diagnosis:
         rates: dict[Pair, float] = {}
         for pair, rate in zip(pairs, self._job.probe(pairs), strict=True):
             rates[pair] = max(rate, rates.get(pair, 0.0))
-        slow = [pair for pair in rates if self._is_slow(pair, rates)]
+        slow = self._slow(rates)
         if probe_pair not in slow:
             return None
         factors = self._blame(probe_pair, rates, slow)
@@ -88,14 +134,16 @@ class Diagnosis:
         chosen = list(dict.fromkeys(route for first in firsts for route in first))[: 1 + MAX_CONTROLS]
         return [(int(routes.src[route]), int(routes.dst[route])) for route in chosen]
 
-    def _is_slow(self, pair: Pair, rates: Mapping[Pair, float]) -> bool:
+    def _slow(self, rates: Mapping[Pair, float]) -> list[Pair]:
         """Slow beside the nominal rate only if another route shows that the hosts can do better."""
-        nominal = {each: self._nominal[self._link_map.routes.between[each]] for each in rates}
-        limit = SLOW_BELOW * nominal[pair]
-        delivered = [rate for each, rate in rates.items() if rate >= SLOW_BELOW * nominal[each]]
-        if max(delivered, default=0.0) < limit:
-            limit = min(limit, SLOW_BELOW_HOST_LIMIT * max(rates.values()))
-        return rates[pair] < limit
+        limits = {pair: SLOW_BELOW * self._nominal[self._link_map.routes.between[pair]] for pair in rates}
+        shown = max((rate for pair, rate in rates.items() if rate >= limits[pair]), default=0.0)
+        by_hosts = SLOW_BELOW_HOST_LIMIT * max(rates.values(), default=0.0)
+        return [
+            pair
+            for pair, limit in limits.items()
+            if rates[pair] < (limit if shown >= limit else min(limit, by_hosts))
+        ]
 
     def _blame(self, probe_pair: Pair, rates: Mapping[Pair, float], slow: Sequence[Pair]) -> dict[int, float]:
         """Of the cables that no faster route crosses, those on most slow routes, and of those the tightest.

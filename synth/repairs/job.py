@@ -1,4 +1,4 @@
-"""The running job as the controller sees it: questions to rank 0's `ControllerProxy`."""
+"""The running job as the controller sees it: questions to a thread of its rank 0."""
 
 import json
 from collections.abc import Sequence
@@ -29,12 +29,14 @@ class Job:
         self._replies, self._questions = replies, questions
         handshake = self._read()
         fields.check_version(handshake, PROTOCOL_VERSION)
-        self.texts: list[str] = handshake["plans"]
+        self.machine: dict[str, Any] | None = handshake.get("machine")  # only under the backend
+        self.texts: list[str] = handshake.get("plans", [])
         self.plans = [
             plan for text in self.texts if isinstance(plan := from_document(parse_json(text)), Plan)
         ]
-        self.library: str | None = handshake["library"]
+        self.library: str | None = handshake.get("library")
         self.probing_s = 0.0  # for which the latest probes held up the job
+        self.total_probing_s = 0.0
 
     def _read(self) -> Any:
         if not (line := self._replies.readline()).endswith(b"\n"):
@@ -46,6 +48,10 @@ class Job:
         self._questions.flush()
         return self._read()
 
+    def answer(self, answer: dict[str, Any]) -> dict[str, Any]:
+        """Under the backend: end the current request with `answer`, and return the next."""
+        return self._ask("done", **answer)
+
     def watch(self, after_s: float) -> Observation:
         """A recent call's traffic, after a pause of `after_s`."""
         reply = self._ask("watch", after_s=after_s)
@@ -53,12 +59,13 @@ class Job:
         return Observation(connections, [(a, b) for a, b in reply.get("lost", ())])
 
     def reach(self, pairs: Sequence[Pair]) -> list[bool]:
-        """Whether each pair can connect. The job goes on meanwhile."""
-        return self._ask("reach", pairs=pairs)
+        """Whether each pair can connect. The job goes on meanwhile. The backend survives no dead link."""
+        return [True] * len(pairs) if self.machine else self._ask("reach", pairs=pairs)
 
-    def probe(self, pairs: Sequence[Pair]) -> list[float]:
-        """Each pair's rate, measured between two calls."""
-        rates, self.probing_s = self._ask("probe", pairs=pairs)
+    def probe(self, pairs: Sequence[Pair], rounds: Sequence[int] = ()) -> list[float]:
+        """Each pair's rate, measured between two calls: alone, or with those of its number in `rounds`."""
+        rates, self.probing_s = self._ask("probe", pairs=pairs, rounds=rounds)
+        self.total_probing_s += self.probing_s
         if None in rates:
             raise BrokenProbeError
         return rates

@@ -33,6 +33,16 @@ class Damage(NamedTuple):
     dead_pairs: frozenset[Pair]
 
 
+def describe(link_map: LinkMap, damage: Damage) -> str:
+    """The damage in words, for the job's log."""
+    cables = [
+        ":".join(link_map.names[cable]) + (f" at {100 * factor:.2g}%" if factor else " dead")
+        for cable, factor in sorted(damage.factors.items())
+    ]
+    dead = [f"no connection between ranks {a} and {b}" for a, b in sorted(damage.dead_pairs)]
+    return ", ".join(cables or dead) or "every link healthy"
+
+
 class Replanner:
     """A running job's connections keep their routes, so a pair whose route is dead cannot be used at all."""
 
@@ -44,16 +54,6 @@ class Replanner:
                     self._libraries[position] = Library.open(plan, Path(job.library))
             except InputError as error:
                 log.warning("%s", error)
-
-    def describe(self, damage: Damage) -> str:
-        """The damage in words, for the job's log."""
-        names = self._link_map.names
-        cables = [
-            ":".join(names[cable]) + (f" at {100 * factor:.2g}%" if factor else " dead")
-            for cable, factor in sorted(damage.factors.items())
-        ]
-        dead = [f"no connection between ranks {a} and {b}" for a, b in sorted(damage.dead_pairs)]
-        return ", ".join(cables or dead) or "every link healthy"
 
     def _rates(self, damage: Damage) -> dict[int, float]:
         """Of the links that have changed."""

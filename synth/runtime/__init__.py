@@ -1,7 +1,8 @@
 """Runs plans on torch.distributed. It needs only torch and NumPy, and imports torch on first use.
 
-Each layer imports only those below it: `bench`; the communicators and `DeviceGroup`; `adaptive`; `executor`;
-`lowering` and `codec`. The `launcher` packs them all, with `synth.model`, into the script beside a plan.
+Each layer imports only those below it: `backend`; `bench`; the communicators and `DeviceGroup`; `adaptive`
+and `engines`; `executor`; `lowering` and `codec`. The `launcher` packs them all, with `synth.model`, into the
+script beside a plan.
 """
 
 import importlib
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from synth.runtime.adaptive.settings import Adaptive as Adaptive
+    from synth.runtime.backend.tally import stats as stats
     from synth.runtime.communicator import Communicator as Communicator
     from synth.runtime.communicator import allreduce_hook as allreduce_hook
     from synth.runtime.device_group import DeviceGroup as DeviceGroup
@@ -22,6 +24,7 @@ _MODULES = {
     "DeviceGroup": "device_group",
     "WorkloadCommunicator": "workload_communicator",
     "allreduce_hook": "communicator",
+    "stats": "backend.tally",
 }
 __all__ = list(_MODULES)
 

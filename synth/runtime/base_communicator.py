@@ -13,7 +13,7 @@ from synth.runtime.executor.call import Call, Workspace
 from synth.runtime.executor.call_queue import queue_of
 from synth.runtime.executor.consistency import gather_bytes, require_consistent
 from synth.runtime.executor.request import Request
-from synth.runtime.executor.stock_groups import device_types_of
+from synth.runtime.executor.stock_groups import device_types_of, stock_of
 from synth.runtime.executor.transport import GroupTransport, drive
 from synth.runtime.executor.work import Work
 from synth.runtime.lowering.steps import CACHED_SIZES
@@ -36,12 +36,13 @@ class BaseCommunicator:
         self.group = dist.group.WORLD if group is None else group
         if not isinstance(self.group, dist.ProcessGroup):
             raise InputError(f"this process is not a member of the group: make the {name} on members only")
-        self._device_types = device_types_of(self.group)
+        self._stock = stock_of(self.group)
+        self._device_types = device_types_of(self._stock)
         if not self._device_types:
             raise InputError("the process group's backend must be gloo or nccl")
         self.rank, self.size = self.group.rank(), self.group.size()
-        self._queue, self._transport = queue_of(self.group), GroupTransport(self.group, timed)
-        self._gather = partial(gather_bytes, self.group, torch.device(self._device_types[0]))
+        self._queue, self._transport = queue_of(self._stock), GroupTransport(self._stock, timed)
+        self._gather = partial(gather_bytes, self._stock, torch.device(self._device_types[0]))
         self._compared: deque[str] = deque(maxlen=CACHED_SIZES)
         self._closed = False
 
@@ -86,7 +87,7 @@ class BaseCommunicator:
         return self._queue.submit(execute, requests, async_op)
 
     def _exchange(self, device: torch.device) -> Callable[[bytes], list[bytes]]:
-        return partial(gather_bytes, self.group, device)
+        return partial(gather_bytes, self._stock, device)
 
     def _connect(self, request: Request) -> None:
         """All ranks are about to make a kind of call for the first time."""

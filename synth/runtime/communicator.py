@@ -82,7 +82,7 @@ class Communicator(BaseCommunicator):
         self._recorder = Recorder() if telemetry else None
         self._session: Session | None = None
         settings = Adaptive() if adaptive is True else adaptive
-        self._groups = StockGroups(self.group)
+        self._groups = StockGroups(self._stock)
         load = partial(self._load, plans, slices, engine, bool(telemetry or adaptive))
         require_consistent(lambda: load() + self._mode(settings), "their plans", self._gather)
         if settings:
@@ -132,7 +132,7 @@ class Communicator(BaseCommunicator):
         return f", adaptive with stall_s={settings.stall_s:g} and retry={settings.retry}"
 
     def _start_session(self, settings: Adaptive) -> str:
-        store = JobStore(self.group.get_group_store(), self.rank, self.size)
+        store = JobStore(self._stock.get_group_store(), self.rank, self.size)
         own_transport = settings.retry and self._device_types == ["cpu"]
         self._session = Session(store, self._cache, settings, None if own_transport else self._transport)
         weakref.finalize(self, self._session.close)
@@ -176,7 +176,9 @@ class Communicator(BaseCommunicator):
         self._engines[request.plan.demand].connect(self._groups, request.device)
 
     def _any_rank(self, flag: bool, device: torch.device) -> bool:
-        return self._session.any_rank(flag) if self._session else super()._any_rank(flag, device)
+        if self._session and self._session.retries_calls:
+            return self._session.any_rank(flag)
+        return super()._any_rank(flag, device)
 
     def _drive(self, requests: list[Request], workspace: Workspace) -> None:
         if self._session:

@@ -15,6 +15,9 @@ def python(*arguments, folder, absent=ABSENT, prefix=()):
     site.mkdir(exist_ok=True)
     (site / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({absent!r}))\n")
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(site), *sys.path]), "OMP_NUM_THREADS": "1"}
+    environment["TORCH_DEVICE_BACKEND_AUTOLOAD"] = (
+        "0"  # an installed synth's entry point would still be found
+    )
     command = [*prefix, sys.executable, *map(str, arguments)]
     return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=120)
 

@@ -11,9 +11,11 @@ from synth.model.files import parse_json
 from synth.model.pair_loads import PairLoads, connections
 from synth.model.plan_document import from_document, plan_to_json
 from synth.repairs.controller import Controller
+from synth.repairs.damping import FaultTable
 from synth.repairs.diagnosis import Diagnosis
 from synth.repairs.job import Observation
 from synth.repairs.library import Library
+from synth.repairs.monitor import Monitor
 from synth.runtime.adaptive.localisation import LinkMap
 from synth.runtime.adaptive.telemetry import Connection
 
@@ -74,7 +76,7 @@ class MadeUpJob:
     def reach(self, pairs):
         return [self._rate(pair) > 0 for pair in pairs]
 
-    def probe(self, pairs):
+    def probe(self, pairs, rounds=()):
         self.probes, self.probing_s = self.probes + 1, 0.1 * len(pairs)
         return list(map(self._rate, pairs))
 
@@ -158,3 +160,16 @@ def test_controls_tell_the_two_ends_of_a_rail_apart(nic, factor):
     diagnosis = Diagnosis(job, job.link_map)
     (finding,) = [diagnosis.localise_slow((2, 10), ())] if factor else diagnosis.localise_dead([(2, 10)], ())
     assert finding.factors == pytest.approx({cable: factor})
+
+
+@pytest.mark.parametrize("nics", [[], ["n2.nic5"], ["n0.nic0", "n3.nic7"]])
+def test_a_survey_finds_slow_nics_in_a_few_rounds(nics):
+    job = MadeUpJob(solved(synth.load_topology("dgx-a100", nodes=4, nominal=True), "broadcast", "1GiB"))
+    names = job.link_map.names
+    cables = [k for k, ends in enumerate(names) if set(nics) & set(ends) and "rail" in "".join(ends)]
+    job.factors = {names[cable]: 0.1 for cable in cables}
+    monitor = Monitor(job, job.link_map, FaultTable(), lambda: 0.0)
+    monitor.survey()
+    assert monitor.faults.factors == pytest.approx(dict.fromkeys(cables, 0.1))
+    monitor.survey()  # which knows the faults, and looks no closer
+    assert job.probes == 2 + len(nics) and max(monitor.diagnosis._cover.values()) < 6

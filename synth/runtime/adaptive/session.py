@@ -1,6 +1,7 @@
-"""One rank in the adaptive mode: it tries a call, votes on it, and applies commands between calls.
+"""One rank of an adaptive Communicator.
 
-Everything that ranks must do alike follows from the decision of a vote, so they do it at the same turn.
+To survive a dead link, it votes on every call, and takes commands from the votes. Otherwise it takes them at
+meetings, as the backend does.
 """
 
 import contextlib
@@ -18,20 +19,25 @@ from typing import Any
 
 import torch
 
+from synth.model.collective import Demand
+from synth.model.errors import FaultyFileError
 from synth.model.plan_document import plan_to_json
-from synth.runtime.adaptive.commit import CommitBarrier, Decision
+from synth.runtime.adaptive.commander import Commander
+from synth.runtime.adaptive.commit import COMMAND_KEY, Decision
 from synth.runtime.adaptive.controller_proxy import ControllerProxy
+from synth.runtime.adaptive.meetings import Command
 from synth.runtime.adaptive.pair_transport import PairTransport
-from synth.runtime.adaptive.probing import receive_probes, send_probes
+from synth.runtime.adaptive.participant import Participant
 from synth.runtime.adaptive.recorder import Recorder
 from synth.runtime.adaptive.settings import Adaptive, Swap
 from synth.runtime.adaptive.store import JobStore, encoded
-from synth.runtime.adaptive.worker import BackgroundWorker
+from synth.runtime.adaptive.worker import fetch_plans
 from synth.runtime.errors import CommunicationError, first_line
 from synth.runtime.executor.call import Call, Workspace
 from synth.runtime.executor.request import Request, shares_memory
 from synth.runtime.executor.transport import Transport
 from synth.runtime.lowering.plans import PlanCache
+from synth.runtime.lowering.rank_plan import RankPlan
 
 HOLD_S = 0.05  # between the votes of a job that waits for the controller
 SHUTDOWN_S = 2.0
@@ -39,16 +45,19 @@ SHUTDOWN_S = 2.0
 log = logging.getLogger(__name__)
 
 
-class Session:
+class Session(Participant):
     """With a `transport`, which cannot be made again, a failed call is final. Otherwise it has its own."""
 
     def __init__(
         self, store: JobStore, cache: PlanCache, settings: Adaptive, transport: Transport | None = None
     ) -> None:
-        self.store, self._settings, self._barrier = store, settings, CommitBarrier(store)
+        super().__init__(store, settings.timeout_s)
+        self._settings, self._cache, self.retries_calls = settings, cache, transport is None
+        self._ready: dict[int, dict[Demand, RankPlan]] = {}  # the latest proposal that passed, by its number
+        self._reaching: PairTransport | None = None
         self.parts = cache.for_rank(store.rank)
         self.swaps: list[Swap] = []
-        self.calls = self.retries = 0
+        self.retries = 0
         self._notes = count()
         self._recorder, self._applied, self._wait_s = Recorder(), -1, settings.stall_s
         self._broken = False  # the connections must be made again before the next try
@@ -57,22 +66,40 @@ class Session:
         if store.rank == 0:
             library = settings.library and str(Path(os.fspath(settings.library)).expanduser().absolute())
             handshake = {"plans": list(map(plan_to_json, cache.plans.values())), "library": library}
-            self.proxy = ControllerProxy(store, settings.command(), handshake, settings.timeout_s)
-        self._worker = BackgroundWorker(store, cache, settings.stall_s)
+            commander = Commander(store, self._announce, settings.timeout_s)
+            self.proxy = ControllerProxy(commander, settings.command(), handshake)
+        self._worker.thread.start()
+
+    @property
+    def calls(self) -> int:
+        return self.meetings.calls
+
+    def _announce(self, command: Command) -> None:
+        if self.retries_calls:
+            self.store.put(COMMAND_KEY, encoded(command))
+        else:
+            self.meetings.convene(command, self._settings.stall_s)
 
     def execute(self, request: Request, workspace: Workspace) -> None:
-        """Returns once the call has succeeded on every rank. If it cannot, every rank raises."""
+        """With retries, it returns once the call has succeeded on every rank, or else every rank raises."""
         try:
-            self._execute(request, workspace)
+            (self._retrying if self.retries_calls else self._once)(request, workspace)
         except BaseException as error:
             with contextlib.suppress(CommunicationError):
                 self._barrier.give_up(f"rank {self.store.rank} gave up: {first_line(error)}")
             self.close(graceful=False)
             raise
 
-    def _execute(self, request: Request, workspace: Workspace) -> None:
-        own = isinstance(self._transport, PairTransport)
-        intact = [(t, t.clone()) for t in request.inputs if own and shares_memory(t, request.outputs)]
+    def _once(self, request: Request, workspace: Workspace) -> None:
+        if self.calls == self.meetings.due and (command := self.meetings.attend()):
+            self._turn(None)  # the ranks leave this one closely together, which relates their clocks
+            self._apply(command, request.device)
+        self.meetings.calls += 1
+        self._try(Call([replace(request, plan=self.parts[request.plan.demand])], workspace))
+        self._recorder.keep()
+
+    def _retrying(self, request: Request, workspace: Workspace) -> None:
+        intact = [(t, t.clone()) for t in request.inputs if shares_memory(t, request.outputs)]
         deadline, tries = self._deadline(), 0
         while True:
             if self._broken:
@@ -89,7 +116,7 @@ class Session:
                 self._wait_s = min(2 * self._wait_s, self._settings.timeout_s / 4)
             if time.monotonic() > deadline:
                 raise CommunicationError(f"a call kept failing for {self._settings.timeout_s:g} s")
-        self.calls += 1
+        self.meetings.calls += 1
         self._recorder.keep()
         self._apply(decision.command, request.device)
 
@@ -115,7 +142,7 @@ class Session:
             if work is not None:
                 work()
         except CommunicationError as error:
-            if not isinstance(self._transport, PairTransport):
+            if not self.retries_calls:
                 raise
             log.info("%s", error)
             self._transport.hang_up()
@@ -169,8 +196,7 @@ class Session:
         if kind == "report":
             answer = self._recorder.take().tobytes()
         elif kind == "probe":
-            started = time.monotonic()
-            answer = encoded([self._probe(command["pairs"], device), time.monotonic() - started])
+            answer = encoded([{}, 0.0]) if self._broken else self._probe(command, self._transport, device)
         elif kind == "switch":
             self._switch(command)
         elif kind == "abandon" and self._broken:
@@ -181,27 +207,31 @@ class Session:
         return kind
 
     def _switch(self, command: dict[str, Any]) -> None:
-        self.parts = self._worker.ready[command["proposal"]]
+        self.parts = self._ready[command["proposal"]]
         self.swaps.append(Swap(self.calls, tuple(command["digests"]), command["why"]))
         self._recorder.forget()
         if self.store.rank == 0:
             log.warning("new plans from call %d on: %s", self.calls, command["why"])
 
-    def _probe(self, pairs: list[list[int]], device: torch.device) -> dict[int, float]:
-        """One pair at a time, while the others wait. The receiver knows the rate."""
-        rates, rank = dict[int, float](), self.store.rank
+    def _do(self, number: int, task: dict[str, Any]) -> object:
+        self._stop_reaching()
+        if task["do"] == "reach":
+            rank, stall_s = self.store.rank, self._settings.stall_s
+            self._reaching = PairTransport(self.store, f"reach/{number}", stall_s, stall_s)
+            return self._reaching.unreachable(a + b - rank for a, b in task["pairs"] if rank in (a, b))
+        try:
+            proposed = PlanCache(fetch_plans(self.store, task), self._cache.slices)
+            proposed.refuse_compression("the adaptive mode")
+            if proposed.plans.keys() != self._cache.plans.keys():
+                raise FaultyFileError("the plans are not for the job's collectives and ranks")
+            self._ready = {number: proposed.for_rank(self.store.rank)}
+        except Exception as error:  # whatever a proposal does, the job goes on
+            return first_line(error)
+        return None
 
-        def take_part(position: int, src: int, dst: int) -> None:
-            self._transport.connect(frozenset({src, dst} - {rank}))
-            if rank == src:
-                send_probes(self._transport, dst, device)
-            else:
-                rates[position] = receive_probes(self._transport, src, device)
-
-        for position, pair in enumerate(pairs):
-            if not self._broken:
-                self._turn(partial(take_part, position, *pair) if rank in pair else None)
-        return rates
+    def _stop_reaching(self) -> None:
+        if self._reaching is not None:
+            self._reaching.close()
 
     def close(self, graceful: bool = True) -> None:
         """Rank 0 may hold the store, so it gives the others a moment to read the last decision."""
@@ -212,6 +242,7 @@ class Session:
             store.submit("shutdown", b"1")
             store.until(lambda: store.rank or not graceful or store.complete("shutdown"), SHUTDOWN_S)
         store.closed.set()
+        self._worker.stir()
         threads = [self._worker.thread]
         if self.proxy is not None:
             self.proxy.process.kill()
@@ -219,5 +250,6 @@ class Session:
         for thread in threads:
             if thread is not threading.current_thread():
                 thread.join(self._settings.stall_s + SHUTDOWN_S)
+        self._stop_reaching()
         if isinstance(self._transport, PairTransport):
             self._transport.close()

@@ -14,6 +14,7 @@ from synth.model.plan import Plan, is_plain
 PROTOCOL_VERSION = 1  # between rank 0 and the controller, which may be of different releases
 MAX_TIMEOUT_S = 86_400
 MAX_GPUS = 1024
+CONTROLLER = (sys.executable, "-P", "-m", "synth.repairs.controller")
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ class Adaptive:
         """The words that start the controller."""
         if self.controller is None and find_spec("synth") is None:
             raise InputError("the adaptive mode needs synth on this rank's host: install it")
-        return self.controller or [sys.executable, "-P", "-m", "synth.repairs.controller"]
+        return self.controller or CONTROLLER
 
 
 def require_adaptable(plans: Sequence[Plan]) -> None:

@@ -57,12 +57,22 @@ def count_wrong(output: torch.Tensor, expected: torch.Tensor, ranks: int, max_er
 
 
 def torch_collective(
-    demand: Demand, output: torch.Tensor, input: torch.Tensor, op: str, group: dist.ProcessGroup | None = None
+    demand: Demand,
+    output: torch.Tensor,
+    input: torch.Tensor,
+    op: str,
+    group: dist.ProcessGroup | None = None,
+    *,
+    native_average: bool = False,
 ) -> Action:
-    """A call of torch's own collective. Only its first run gives the right output."""
+    """A call of torch's own collective. Only its first run gives the right output.
+
+    An average is a sum and a division, unless it is to be `native_average`.
+    """
+    divides = reduces(demand) and op == "avg" and not native_average
     name, root, ranks = demand.collective.name, demand.root, demand.ranks
     at_root = dist.get_rank(group) == root
-    torch_op = getattr(dist.ReduceOp, "SUM" if op == "avg" else op.upper())
+    torch_op = getattr(dist.ReduceOp, "SUM" if divides else op.upper())
     if not demand.collective.sharded and len(input):  # torch has these in place only
         output = output.copy_(input) if len(output) else input.clone()
     # torch 2.13 renamed these two.
@@ -85,7 +95,7 @@ def torch_collective(
 
     def call() -> None:
         collective()
-        if reduces(demand) and op == "avg":  # not every backend averages every dtype
+        if divides:  # not every backend averages every dtype
             divide(output, ranks)
 
     return call

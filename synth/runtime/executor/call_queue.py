@@ -20,7 +20,7 @@ class CallQueue:
     """Runs a group's calls one after another: on a thread for CPU tensors, on a stream for CUDA tensors."""
 
     def __init__(self) -> None:
-        self._workspace = Workspace()
+        self.workspace = Workspace()
         self._thread = concurrent.futures.ThreadPoolExecutor(1, THREAD_NAME)
         self._latest: concurrent.futures.Future[None] | None = None
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
@@ -45,59 +45,71 @@ class CallQueue:
         if self._latest is not None:
             self._latest.result()
 
-    def submit(self, execute: Execution, requests: Sequence[Request], async_op: bool) -> Work | None:
+    def stream(self, device: torch.device) -> torch.cuda.Stream:
+        """The one on which the calls for that GPU run."""
+        if device not in self._streams:
+            self._streams[device] = torch.cuda.Stream(device)
+        return self._streams[device]
+
+    def submit(
+        self, execute: Execution, requests: Sequence[Request], async_op: bool, handle: type[Work] = Work
+    ) -> Work | None:
         """Call `execute` after the earlier calls. It works on the tensors of `requests`."""
+        device = requests[0].device
+        if not async_op and device.type == "cpu":
+            self.drain()
+            self._run(execute, self.workspace)
+            return None
         inputs = [tensor for request in requests for tensor in request.inputs]
         outputs = [tensor for request in requests for tensor in request.outputs]
-        device = requests[0].device
-        if device.type == "cuda":
-            if device not in self._streams:
-                self._streams[device] = torch.cuda.Stream(device)
-            stream, future = self._streams[device], torch.futures.Future(devices=[device])
-            stream.wait_stream(torch.cuda.current_stream(device))
-            for tensor in inputs + outputs:
-                tensor.record_stream(stream)
-            with torch.cuda.stream(stream):
-                self._run(execute)
-                # The future follows only the devices of tensors in its value, so a relay gives a stand-in.
-                future.set_result(outputs or inputs or [torch.empty(1, device=device)])
-            work = Work(future, stream.record_event())
-            if async_op:
-                return work
-            work.wait()
-        elif async_op:
-            work = Work(torch.futures.Future())
-            self._latest = self._thread.submit(self._fulfil, work.get_future(), execute, outputs or inputs)
+        if device.type == "cpu":
+            work = handle(future := torch.futures.Future())
+            self._latest = self._thread.submit(self._fulfil, future, execute, outputs or inputs)
             return work
-        else:
-            self.drain()
-            self._run(execute)
+        stream, current = self.stream(device), torch.cuda.current_stream(device)
+        stream.wait_stream(current)
+        with torch.cuda.stream(stream):
+            # A graph takes its scratch memory from its own pool, where no later call can free it.
+            self._run(execute, Workspace() if is_capturing() else self.workspace)
+            if async_op:
+                for tensor in inputs + outputs:
+                    tensor.record_stream(stream)
+                # The future follows only the devices of tensors in its value, so a relay gives a stand-in.
+                future = torch.futures.Future(devices=[device])
+                future.set_result(outputs or inputs or [torch.empty(1, device=device)])
+                return handle(future, stream.record_event())
+        current.wait_stream(stream)
         return None
 
     def _fulfil(self, future: torch.futures.Future, execute: Execution, value: list[torch.Tensor]) -> None:
         try:
-            self._run(execute)
+            self._run(execute, self.workspace)
         except Exception as error:
             future.set_exception(error)
         else:
             future.set_result(value)
 
-    def _run(self, execute: Execution) -> None:
+    def _run(self, execute: Execution, workspace: Workspace) -> None:
         self._check_intact()
         try:
             with torch.inference_mode():
-                execute(self._workspace)
+                execute(workspace)
         except BaseException as error:
             self._failure = first_line(error)
             raise
 
 
+def is_capturing() -> bool:
+    """Whether the current stream is recording a CUDA graph."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
 def refuse_graph_capture() -> None:
-    """A call may wait for the host, and a later one may free the scratch memory that a graph points at."""
-    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+    """For callers that may wait for the GPU or for other hosts."""
+    if is_capturing():
         raise InputError(
-            "this call cannot be captured in a CUDA graph: make it outside the graph. Only"
-            " DeviceGroup.capture records a plan"
+            "this call cannot be captured in a CUDA graph: make it outside the graph, or use the"
+            ' backend "synth" or DeviceGroup.capture'
         )
 
 

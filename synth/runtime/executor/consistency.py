@@ -53,7 +53,7 @@ def gather_bytes(group: dist.ProcessGroup, device: torch.device, note: bytes) ->
     """Plain bytes of one length: torch's collectives on objects would unpickle what peers send."""
     own = torch.frombuffer(bytearray(note), dtype=torch.uint8).to(device)
     rows = torch.empty(group.size(), len(note), dtype=torch.uint8, device=device)
-    dist.all_gather(list(rows), own, group=group)
+    group.allgather([list(rows)], [own]).wait()
     return [row.tobytes() for row in rows.cpu().numpy()]
 
 

@@ -51,9 +51,10 @@ class PointToPoint(Engine):
 
     def __init__(self, plan: Plan, rank: int, slices: int | None = None) -> None:
         self.part = PlanCache([plan], slices).for_rank(rank)[plan.demand]
+        self._transports: dict[str, GroupTransport] = {}
 
     def connect(self, groups: StockGroups, device: torch.device) -> None:
-        self._transport = GroupTransport(groups.whole)
+        self._transports[device.type] = GroupTransport(groups.for_messages(device))
 
     def run(self, request: Request, workspace: Workspace) -> None:
-        drive(Call([request], workspace), self._transport)
+        drive(Call([request], workspace), self._transports[request.device.type])

@@ -1,5 +1,6 @@
 """The stock library's communicators that engines run on."""
 
+import hashlib
 from collections.abc import Iterable, Iterator
 from datetime import timedelta
 
@@ -13,6 +14,20 @@ MAX_SUBGROUPS = 16  # for one rank of one group. Each costs NCCL some hundred MB
 _BACKENDS = {"cpu": "gloo", "cuda": "nccl"}  # gloo has no send or receive for CUDA tensors
 
 Members = tuple[int, ...]  # ranks of the whole group, in the subgroup's order
+
+
+def stock_of(group: dist.ProcessGroup) -> dist.ProcessGroup:
+    """The group itself, or the one inside a group of synth's backend."""
+    return getattr(group, "stock", group)
+
+
+def name_ranks(group: dist.ProcessGroup, global_ranks: Iterable[int]) -> None:
+    """Tell torch who is in a group that it does not otherwise know. A `P2POp` asks for that."""
+    dist.distributed_c10d._world.pg_group_ranks[group] = {rank: k for k, rank in enumerate(global_ranks)}
+
+
+def forget_ranks(group: dist.ProcessGroup) -> None:
+    dist.distributed_c10d._world.pg_group_ranks.pop(group, None)
 
 
 def device_types_of(group: dist.ProcessGroup) -> list[str]:
@@ -30,7 +45,7 @@ class StockGroups:
 
     A subgroup is a plain `ProcessGroup` that torch's registry does not know, so call its own methods. Only
     its members take part in making it. On gloo an engine may run on a thread beside the program's own
-    collectives, so it may use `whole` only for sends and receives: for more, it asks for a subgroup of all.
+    collectives, and on NCCL its messages could meet the program's, so it never uses `whole` itself.
     """
 
     def __init__(self, whole: dist.ProcessGroup) -> None:
@@ -61,15 +76,23 @@ class StockGroups:
                     self._subgroups[members, device.type] = self._made(members, device)
         return {members: self._subgroups[members, device.type] for members in ordered}
 
-    def close(self) -> None:
+    def for_messages(self, device: torch.device) -> dist.ProcessGroup:
+        """A group of all ranks for sends and receives. NCCL has no tags, so there it is a private one."""
+        everyone = tuple(range(self.size))
+        return self.whole if device.type == "cpu" else self.connect([everyone], device)[everyone]
+
+    def close(self, abort: bool = False) -> None:
         """Shut the subgroups down, in the order of their making."""
         for group in self:
-            group.shutdown()
+            (group.abort if abort else group.shutdown)()
+            forget_ranks(group)
         self._subgroups.clear()
 
     def _made(self, members: Members, device: torch.device) -> dist.ProcessGroup:
         parent, rank, size = self.whole._get_backend(device), members.index(self.rank), len(members)
-        name = f"{self.whole.group_name}:synth:{device.type}:{'-'.join(map(str, members))}"
+        everyone = dist.get_process_group_ranks(self.whole)
+        digest = hashlib.sha256(repr(members).encode()).hexdigest()[:16]
+        name, ranks = f"{self.whole.group_name}:synth:{device.type}:{digest}", [everyone[k] for k in members]
         store = dist.PrefixStore(name, self.whole.get_group_store())
         # A destroyed group's keys stay in the store, and a later group may get its name.
         store = dist.PrefixStore(str(store.add(f"uses/{rank}", 1)), store)
@@ -79,13 +102,14 @@ class StockGroups:
         elif device.type == "cpu":
             kind, backend = kinds.GLOO, dist.ProcessGroupGloo(store, rank, size, timeout_of(self.whole))
         else:
-            options, everyone = dist.ProcessGroupNCCL.Options(), dist.get_process_group_ranks(self.whole)
+            options = dist.ProcessGroupNCCL.Options()
             options._timeout, options.group_name = timeout_of(self.whole), name
-            options.global_ranks_in_group = [everyone[member] for member in members]
+            options.global_ranks_in_group = ranks
             kind, backend = kinds.NCCL, dist.ProcessGroupNCCL(store, rank, size, options)
         group._set_default_backend(kind)
         group._register_backend(torch.device(device.type), kind, backend)
         group._set_group_name(name)
+        name_ranks(group, ranks)
         if device.type == "cuda":  # NCCL connects in its first call, which no CUDA graph can capture
             group.allreduce([torch.zeros(1, device=device)]).wait()
         return group
@@ -94,4 +118,5 @@ class StockGroups:
 def timeout_of(group: dist.ProcessGroup) -> timedelta:
     """How long the group's calls wait for a peer."""
     backend = group._get_backend(torch.device(device_types_of(group)[-1]))
-    return getattr(backend, "wrapped_pg", backend).options._timeout
+    options = getattr(backend, "wrapped_pg", backend).options  # TORCH_DISTRIBUTED_DEBUG wraps it
+    return options._timeout if options else dist.default_pg_timeout

@@ -1,0 +1,3 @@
+"""The process group behind `init_process_group("synth")`."""
+
+NAME = "synth"

@@ -1,0 +1,57 @@
+"""Kinds of call, and how one call of a kind runs on an engine."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple, TypeAlias
+
+import torch
+
+from synth.model.collective import Demand
+from synth.runtime.backend.tally import Use
+from synth.runtime.executor.call import Workspace
+from synth.runtime.executor.engine import Engine
+from synth.runtime.executor.request import Request
+from synth.runtime.lowering.plans import describe
+
+Factor: TypeAlias = float | torch.Tensor
+
+
+class Kind(NamedTuple):
+    """What the first call of its kind was. Later ones are within the same power of two of its size."""
+
+    demand: Demand
+    reduction: str | None
+    dtype: torch.dtype
+    device: torch.device
+    size_bytes: int
+
+    @property
+    def name(self) -> str:
+        dtype = str(self.dtype).removeprefix("torch.")
+        return f"{describe(self.demand)} ({f'{self.reduction}, ' if self.reduction else ''}{dtype})"
+
+    @property
+    def plan_bytes(self) -> int:
+        """The size that its plans are solved for, which no detail of the job changes."""
+        return 1 << self.size_bytes.bit_length() - 1
+
+
+@dataclass(slots=True, eq=False)
+class Route:
+    """Where the calls of one kind go. All ranks have the same routes, in the same order."""
+
+    kind: Kind
+    calls: int = 0
+    engine: Engine | None = None  # and otherwise to stock
+    use: Use | None = None
+    awaited: bool = False  # the ranks are waiting to hear of its plan
+
+
+def run(engine: Engine, request: Request, factor: Factor | None, workspace: Workspace) -> None:
+    """With a `factor`, it is a premultiplied sum. An average never asks the host about the data."""
+    if request.reduction == "avg" and request.dtype is torch.float16 and request.device.type == "cuda":
+        factor = 1 / request.plan.demand.ranks  # as NCCL does, since such a sum overflows easily
+    if factor is not None:
+        in_place = request.plan.demand.collective.name == "allreduce"
+        scaled = [tensor.mul_(factor) if in_place else tensor * factor for tensor in request.inputs]
+        request = replace(request, inputs=scaled, reduction="sum")
+    engine.run(request, workspace)

@@ -1,0 +1,44 @@
+"""The backend's environment variables."""
+
+import os
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
+
+from synth.model import fields
+from synth.model.files import as_path
+from synth.model.units import parse_size
+
+DEFAULT_SCRATCH = "4GiB"
+
+
+class Mode(StrEnum):
+    AUTO = "auto"
+    FORCE = "force"
+    OFF = "off"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    mode: Mode
+    topo: str | None
+    plans: Path
+    max_scratch_bytes: int  # for each group
+
+    @staticmethod
+    def from_environment() -> "Settings":
+        """An empty variable counts as unset. Paths are fixed now, since the program may change its folder."""
+
+        def value(name: str) -> str:
+            return os.environ.get(name, "").strip()
+
+        topo, cache = value("SYNTH_TOPO"), value("XDG_CACHE_HOME") or "~/.cache"
+        with fields.inside("SYNTH_SCRATCH"):
+            scratch_bytes = parse_size(value("SYNTH_SCRATCH") or DEFAULT_SCRATCH)
+        is_file = topo and os.path.isfile(as_path(topo))  # noqa: PTH113 - never raises
+        return Settings(
+            mode=fields.choice(value("SYNTH_MODE") or Mode.AUTO, "SYNTH_MODE", Mode),
+            topo=str(as_path(topo).absolute()) if is_file else topo or None,
+            plans=as_path(value("SYNTH_PLANS") or f"{cache}/synth/plans").absolute(),
+            max_scratch_bytes=scratch_bytes,
+        )
