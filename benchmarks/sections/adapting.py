@@ -58,6 +58,7 @@ ROWS = {
         "A second plain communicator over the first, which shows the noise": "{control_wall_ratio:.3f}",
         "With telemetry, over plain": "{telemetry_wall_ratio:.3f}",
         "In the adaptive mode, over plain": "{adaptive_wall_ratio:.2f}",
+        "The same with `retry=False`": "{once_wall_ratio:.2f}",
     },
 }
 
@@ -171,6 +172,7 @@ def _time_modes(path: Path, size_bytes: int, device: torch.device) -> dict[str, 
         "telemetry": communicator(telemetry=True),
         "control": communicator(),
         "adaptive": communicator(adaptive=True),
+        "once": communicator(adaptive=Adaptive(retry=False)),
     }
     times: dict[str, list[list[float]]] = {mode: [] for mode in modes}
     draw = random.Random(0)
@@ -179,7 +181,8 @@ def _time_modes(path: Path, size_bytes: int, device: torch.device) -> dict[str, 
         wall_s, cpu_s = time.perf_counter(), time.process_time()
         modes[mode].all_reduce(tensor)
         times[mode].append([time.perf_counter() - wall_s, time.process_time() - cpu_s])
-    modes["adaptive"].close()
+    for each in modes.values():
+        each.close()
     return times
 
 

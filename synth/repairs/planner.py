@@ -14,8 +14,10 @@ from synth.repairs.monitor import Monitor
 from synth.repairs.replanning import describe
 from synth.runtime.adaptive.localisation import LinkMap
 from synth.runtime.adaptive.settings import MAX_GPUS
+from synth.runtime.errors import first_line
 from synth.topologies import load_topology
 from synth.topologies.detect import detect_job
+from synth.topologies.hosts.nics import ports
 
 REST_PER_PROBE = 100  # a link that stays slow is probed for a hundredth of the job's time
 
@@ -33,8 +35,10 @@ def serve(job: Job, machine: dict[str, Any]) -> None:
         try:
             kind = request.pop("do")
             answer = planner.solve(**request) if kind == "solve" else planner.inspect(kind == "survey")
-        except SynthError as error:
-            answer = {"error": str(error)}
+        except (EOFError, BrokenPipeError):
+            raise
+        except Exception as error:  # the job logs one line, and goes on
+            answer = {"error": first_line(error)}
 
 
 def group_topology(topo: str | None, ranks: list[int], places: list[list[Any]]) -> Topology:
@@ -42,6 +46,8 @@ def group_topology(topo: str | None, ranks: list[int], places: list[list[Any]]) 
     if topo is None:
         return detect_job([(host, gpu) for host, gpu in places])
     machine = load_topology(topo)
+    if max(ranks) >= machine.gpus and ports(machine):  # one host, whose NICs are still to be cabled
+        machine = load_topology(machine, nodes=max(ranks) // machine.gpus + 1)
     if max(ranks) >= machine.gpus:
         raise InputError(f"the machine has {machine.gpus} GPUs, and the job has more ranks")
     return machine if ranks == list(range(machine.gpus)) else load_topology(machine, gpus=ranks)

@@ -1,6 +1,7 @@
 """Ordinary training programs, which know nothing of synth until they print its counts.
 
-Run as `backend_training.py FOLDER BACKEND...`. It forks its four ranks, so that they share its imports.
+Run as `backend_training.py FOLDER COUNT BACKEND...`, for the first COUNT programs.
+It forks its four ranks, so that they share its imports.
 """
 
 import json
@@ -155,10 +156,10 @@ def compiled():
     ]
 
 
-PROGRAMS = (ddp, ddp_with_a_hook, fsdp2, tensor_parallel_under_fsdp2, pipeline, mixture_of_experts, compiled)
+PROGRAMS = (tensor_parallel_under_fsdp2, ddp, ddp_with_a_hook, fsdp2, pipeline, mixture_of_experts, compiled)
 
 
-def main(rank, listener, folder, backends):
+def main(rank, listener, folder, count, *backends):
     torch.set_num_threads(1)
     host, port = listener.getsockname()
     serving = {"is_master": True, "master_listen_fd": listener.fileno()} if rank == 0 else {}
@@ -169,7 +170,7 @@ def main(rank, listener, folder, backends):
             backend, store=own, rank=rank, world_size=RANKS, timeout=timedelta(seconds=100)
         )
         seen[backend] = {"name": dist.get_backend()}
-        for program in PROGRAMS:
+        for program in PROGRAMS[: int(count)]:
             before = planned()
             seen[backend][program.__name__] = [program(), planned() - before]
         if backend == "gloo":
@@ -185,12 +186,9 @@ def planned():
 
 if __name__ == "__main__":
     server, context = socket.create_server(("127.0.0.1", 0)), multiprocessing.get_context("fork")
-    ranks = [
-        context.Process(target=main, args=(k, server, sys.argv[1], sys.argv[2:]), daemon=True)
-        for k in range(RANKS)
-    ]
+    ranks = [context.Process(target=main, args=(k, server, *sys.argv[1:]), daemon=True) for k in range(RANKS)]
     for process in ranks:
         process.start()
-    while not any(process.exitcode for process in ranks) and any(process.is_alive() for process in ranks):
-        multiprocessing.connection.wait([process.sentinel for process in ranks if process.is_alive()])
+    while not any(each.exitcode for each in ranks) and (alive := [each for each in ranks if each.is_alive()]):
+        multiprocessing.connection.wait([each.sentinel for each in alive])
     sys.exit(any(process.exitcode for process in ranks))

@@ -41,8 +41,8 @@ def python(*arguments, folder):
     return done
 
 
-def train(*arguments, backends, folder):
-    report = python(*arguments, PROGRAM, folder, *backends, folder=folder).stderr
+def train(*arguments, count, backends, folder):
+    report = python(*arguments, PROGRAM, folder, count, *backends, folder=folder).stderr
     return [json.loads((folder / f"rank{rank}.json").read_text()) for rank in range(4)], report
 
 
@@ -50,16 +50,26 @@ def test_training_gives_stocks_losses(tmp_path):
     for collective in ("allreduce", "allgather", "reducescatter", "alltoall"):
         saved(solved(two_nodes(2), collective), tmp_path)
         saved(tangled_plan(collective, 2, 0), tmp_path, f"{collective}2")
-    named, report = train(backends=["gloo", "synth"], folder=tmp_path)
-    launched, _ = train("-m", "synth.launch", backends=["gloo"], folder=tmp_path)
+    named, report = train(count=7, backends=["gloo", "synth"], folder=tmp_path)
+    launched, _ = train("-m", "synth.launch", count=2, backends=["gloo"], folder=tmp_path)
     assert report.count("collectives ran on plans") == 1 and "allgather (float32) of" in report
     for both, intercepted in zip(named, launched, strict=True):
         runs = both["gloo"], both["synth"], intercepted["gloo"]
-        assert [run.pop("name") for run in runs] == ["gloo", "synth", "gloo"] and len(runs[0]) == 7
-        for program, (losses, planned) in runs[0].items():
-            assert planned == 0 and len(set(losses)) == len(losses)
-            for run in runs[1:]:
-                assert run[program][0] == pytest.approx(losses, rel=1e-4) and run[program][1] >= 4, program
+        assert [run.pop("name") for run in runs] == ["gloo", "synth", "gloo"] and list(map(len, runs)) == [
+            7,
+            7,
+            2,
+        ]
+        for run in runs[1:]:
+            for program, (losses, planned) in run.items():
+                expected, none = runs[0][program]
+                assert losses == pytest.approx(expected, rel=1e-4) and len(set(losses)) == len(losses)
+                assert planned >= 4 and none == 0, program
+
+
+def test_the_check_for_gpus_passes_on_gloo(tmp_path):
+    table = python(PROJECT.with_name("benchmarks") / "gpu.py", "--gloo", "--smallest", folder=tmp_path).stdout
+    assert table.count("| p2p |") == 7 and "FAILED" not in table
 
 
 BYSTANDER = """

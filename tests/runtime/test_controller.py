@@ -16,6 +16,7 @@ from synth.repairs.diagnosis import Diagnosis
 from synth.repairs.job import Observation
 from synth.repairs.library import Library
 from synth.repairs.monitor import Monitor
+from synth.repairs.planner import group_topology
 from synth.runtime.adaptive.localisation import LinkMap
 from synth.runtime.adaptive.telemetry import Connection
 
@@ -173,3 +174,10 @@ def test_a_survey_finds_slow_nics_in_a_few_rounds(nics):
     assert monitor.faults.factors == pytest.approx(dict.fromkeys(cables, 0.1))
     monitor.survey()  # which knows the faults, and looks no closer
     assert job.probes == 2 + len(nics) and max(monitor.diagnosis._cover.values()) < 6
+
+
+def test_a_group_gets_its_own_part_of_as_many_hosts_as_the_job_needs():
+    rail = group_topology("dgx-h100", [3, 11, 19], [])
+    assert [each.name for each in rail.vertices[: rail.gpus]] == ["n0.gpu3", "n1.gpu3", "n2.gpu3"]
+    with pytest.raises(synth.InputError, match="has 3 GPUs"):
+        group_topology("ring:3", [0, 3], [])

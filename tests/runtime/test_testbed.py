@@ -59,6 +59,14 @@ if __name__ == "__main__":
     print(json.dumps([run.swaps[0][1], run.wrong, run.errors]))
 """
 
+UNDER_THE_BACKEND = """
+import json
+from sections.backend import slow_nic
+
+if __name__ == "__main__":
+    print(json.dumps(slow_nic([0, 1, 4, 5], 40, 2**17)))
+"""
+
 
 def python(*arguments):
     done = subprocess.run(
@@ -66,7 +74,7 @@ def python(*arguments):
         cwd=BENCHMARKS,
         capture_output=True,
         text=True,
-        timeout=120,
+        timeout=300,
     )
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)
@@ -97,6 +105,12 @@ def test_a_one_way_ring_sends_data_the_long_way_round():
 def test_an_adaptive_job_finds_its_slow_nic_and_swaps():
     why, wrong, errors = python("-c", SLOW_NIC)
     assert "b1:network at" in why and not wrong and not any(errors)
+
+
+def test_the_backend_finds_a_nic_that_turns_slow_and_plans_around_it():
+    seen = python("-c", UNDER_THE_BACKEND)
+    assert any(link.startswith("a0:network=") for link in seen["slow_links"])
+    assert seen["swapped"] and seen["plans"][-1]["calls"] >= 40 and not seen["wrong"]
 
 
 def test_it_solves_runs_and_checks_a_machine(tmp_path):

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from synth.model.errors import InputError, SynthError
+from synth.model.errors import InputError
 from synth.model.files import read_text
 from synth.model.plan_document import MAX_FILE_BYTES
 from synth.runtime.adaptive.commander import Commander
@@ -27,7 +27,7 @@ from synth.runtime.backend.settings import Mode, Settings
 from synth.runtime.backend.tally import Times, log, warn_once
 from synth.runtime.backend.trial import Verdict
 from synth.runtime.engines import ENGINES, engine_for
-from synth.runtime.errors import first_line
+from synth.runtime.errors import CommunicationError, first_line
 
 IDLE_S = 0.1
 PATIENCE_S = 10.0  # of ranks that wait for each other at a meeting
@@ -140,9 +140,9 @@ class Leader:
                     self._controller.converse({"version": PROTOCOL_VERSION, "machine": machine}, {})
                 )
             return self._controller.converse(request, {"probe": self._commander.probe})
-        except (SynthError, EOFError, BrokenPipeError) as error:
+        except (InputError, EOFError, BrokenPipeError) as error:
             self._solves = self._watches = False
-            why = error if isinstance(error, SynthError) else "the solver's process ended"
+            why = error if isinstance(error, InputError) else "the solver's process ended"
             raise InputError(str(why)) from None
 
     @staticmethod
@@ -178,8 +178,10 @@ class Leader:
                     best_s = time_s
                     if self._forced:
                         return
-        except InputError as error:
-            self._warn(f"calls that have no plan stay on stock: {error}")
+        except (CommunicationError, TimeoutError):
+            raise
+        except Exception as error:  # the ranks may be waiting to hear of it
+            self._warn(f"calls that have no plan stay on stock: {first_line(error)}")
         if best_s is None and (route.awaited or route.engine):
             self._command(do="stock", route=number, slow=self._slow)
 

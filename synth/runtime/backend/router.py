@@ -134,7 +134,7 @@ class Router:
         earlier, self._stock_work, capturing = self._stock_work, None, is_capturing()
         if earlier is not None and not capturing:
             with torch.cuda.stream(self._queue.stream(device)):
-                earlier.wait()
+                earlier.get_future().wait()  # its own `wait` would also let go of its tensors
         self._planned_on = device if async_op and not capturing else None
 
     def stock(self, call: Callable[..., Any], *arguments: Any) -> Any:

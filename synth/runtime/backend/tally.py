@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 from synth.model.units import format_size
 
+MAX_REPORTED = 8
+
 log = logging.getLogger("synth.backend")
 
 
@@ -81,12 +83,18 @@ def report() -> str:
     lines = [
         f"synth: {seen['planned']:,} of rank 0's {seen['planned'] + seen['stock']:,} collectives ran on plans"
     ]
-    for plan in (plan for plan in seen["plans"] if plan["calls"]):
+    used = sorted(
+        (plan for plan in seen["plans"] if plan["calls"]),
+        key=lambda plan: -plan["calls"] * plan["size_bytes"],
+    )
+    for plan in used[:MAX_REPORTED]:
         measured = (
             "measured {time_us:,.0f} us against stock's {stock_time_us:,.0f}" if plan["time_us"] else "forced"
         )
         line = "  {call} of {size} on {ranks} ranks: {calls:,} calls on the engine {engine}, " + measured
         lines.append(line.format(size=format_size(plan["size_bytes"]), **plan))
+    if len(used) > MAX_REPORTED:
+        lines.append(f"  and {len(used) - MAX_REPORTED} more, which moved less")
     if seen["slow_links"]:
         lines.append(f"  slow links: {', '.join(seen['slow_links'])}")
     if seen["spent_s"]:

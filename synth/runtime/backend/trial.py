@@ -19,7 +19,7 @@ from synth.runtime.executor.stock_groups import StockGroups
 from synth.runtime.lowering.operations import buffer_parts
 
 MIN_GAIN = 1.05  # in each round that counts as won
-ROUNDS, MAX_LOST_ROUNDS = 7, 1  # two equal calls pass that less than once in 16 trials, even with no margin
+ROUNDS, MAX_LOST_ROUNDS = 7, 1  # two equal calls would pass once in 16 trials if there were no margin
 CLEAR_GAIN, CLEAR_AFTER_S = 2.0, 0.1  # a scheduler's noise does not make such a difference for so long
 BATCH_S, MAX_BATCH = 1e-3, 16  # short calls are timed in a row, as a job makes them
 PATTERN_ELEMENTS = 1_000_003  # a prime, so that no two chunks of a buffer hold the same
