@@ -28,6 +28,20 @@ class Sparse:
         start = np.searchsorted(cells, np.arange(height + 1) * width)
         return Sparse(start, cells % width, np.bincount(cell, value, len(cells)).astype(float), width)
 
+    @staticmethod
+    def identity(size: int) -> "Sparse":
+        return Sparse(np.arange(size + 1), np.arange(size), np.ones(size), size)
+
+    @staticmethod
+    def beside(parts: Sequence["Sparse"]) -> "Sparse":
+        """The sum of matrices that have no entry in common."""
+        start = np.sum([part.start for part in parts], axis=0)
+        column, value, free = np.empty(start[-1], dtype=np.int64), np.empty(start[-1]), start[:-1]
+        for part in parts:
+            place = ranges(free, lengths := np.diff(part.start))
+            column[place], value[place], free = part.column, part.value, free + lengths
+        return Sparse(start, column, value, parts[0].width)
+
     @property
     def height(self) -> int:
         return len(self.start) - 1
@@ -48,6 +62,10 @@ class Sparse:
         start = np.concatenate([self.start, below.start[1:] + self.start[-1]])
         column, value = np.concatenate([self.column, below.column]), np.concatenate([self.value, below.value])
         return Sparse(start, column, value, self.width)
+
+    def plus(self, other: "Sparse") -> "Sparse":
+        both = Sparse.beside([self, other])
+        return Sparse.of(both.row, both.column, both.value, both.height, both.width)
 
     def transposed(self) -> "Sparse":
         return Sparse.of(self.column, self.row, self.value, self.width, self.height)
@@ -126,6 +144,13 @@ def ranges(start: Ints, length: Ints) -> Ints:
     """Each `range(start[k], start[k] + length[k])`, one after the other."""
     shifts = (start + length - length.cumsum()).repeat(length)
     return shifts + np.arange(len(shifts))
+
+
+def join(left: Ints, right: Ints) -> tuple[Ints, Ints]:
+    """Every pair of positions that hold equal values, sorted."""
+    order = np.argsort(right, kind="stable")
+    start, stop = (np.searchsorted(right[order], left, side=side) for side in ("left", "right"))
+    return np.arange(len(left)).repeat(stop - start), order[ranges(start, stop - start)]
 
 
 def split_at_edges(line: Ints, start: Ints, length: Ints) -> tuple[Ints, Ints, Ints]:

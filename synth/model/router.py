@@ -10,22 +10,23 @@ A schedule names ranks, never links, so each ordered pair has one route. It is t
 A GPU's own NICs are its nearest. Where those leave two hosts apart although a cable joins them NIC to NIC,
 the GPUs of both also own an end of that cable.
 
-Within a step the widest path wins, then the shortest. Traffic is striped over the paths of that
-length that are more than half as wide, as hardware does over NVSwitch planes and spines.
+Within each step, `synth.model.widest_paths` chooses.
 """
 
 import math
 from collections import defaultdict
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, reduce
 
 import numpy as np
 
-from synth.model.arrays import components
+from synth.model.arrays import Ints, Sparse, components, join
+from synth.model.collective import NONE
 from synth.model.machine_symmetry import MachineSymmetry
-from synth.model.routes import Route, RoutePolicy, Routes, blend, require_listable
+from synth.model.routes import RoutePolicy, Routes, require_listable
 from synth.model.symmetry import Symmetry
 from synth.model.topology import LinkKind, Topology, VertexKind
+from synth.model.widest_paths import WidestPaths
 
 
 def runtime_routes(topology: Topology, route_policy: RoutePolicy, symmetry: Symmetry | None = None) -> Routes:
@@ -35,130 +36,99 @@ def runtime_routes(topology: Topology, route_policy: RoutePolicy, symmetry: Symm
 
 def switch_legs(topology: Topology, route_policy: RoutePolicy) -> Routes:
     """Routes from GPUs to the switches that multicast or reduce, and back: once for each of the two."""
-    found, switching, gpus = [], [], topology.gpus
-    able = [
-        k for k, v in enumerate(topology.vertices) if route_policy.uses_switches and (v.multicast or v.reduce)
-    ]
-    search = _Search(topology, set(LinkKind) if route_policy is RoutePolicy.ALL else {LinkKind.FABRIC}, set())
-    for switch in able:
-        legs = [(switch, v, route) for v, route in search.routes_from(switch).items() if v < gpus]
-        legs += [
-            (gpu, switch, search.routes_from(gpu)[switch])
-            for gpu in range(gpus)
-            if switch in search.routes_from(gpu)
-        ]
-        for reduces, can in enumerate(
-            (topology.vertices[switch].multicast, topology.vertices[switch].reduce)
-        ):
-            found += legs * can
-            switching += [(switch, 1, reduces)] * len(legs) * can
-        require_listable(len(found))
-    return replace(
-        Routes.of(found, len(topology.links)), switches=np.array(switching, np.int64).reshape(-1, 3).T
-    )
+    search = WidestPaths(topology, list(LinkKind) if route_policy is RoutePolicy.ALL else [LinkKind.FABRIC])
+    gpus = np.arange(topology.gpus)
+    found, total = [replace(search.among(gpus[:0], gpus[:0]), switches=np.zeros((3, 0), np.int64))], 0
+    for switch, vertex in enumerate(topology.vertices if route_policy.uses_switches else ()):
+        for reduces in np.flatnonzero([vertex.multicast, vertex.reduce]).tolist():
+            legs = search.among(np.array([switch]), gpus).stack(search.among(gpus, np.array([switch])))
+            found.append(replace(legs, switches=np.repeat([[switch], [1], [reduces]], len(legs), axis=1)))
+            require_listable(total := total + len(legs))
+    return reduce(Routes.stack, found)
 
 
 class Router:
+    """Finds the routes of the pairs that it is asked for, so it serves machines whose pairs are too many."""
+
     def __init__(self, topology: Topology, route_policy: RoutePolicy) -> None:
-        self._topology, local = topology, set(LinkKind) - {LinkKind.NETWORK}
-        self._fabric, host = _Search(topology, {LinkKind.FABRIC}, set()), _Search(topology, local, set())
-        self._searches = [host]  # a later one's route wins
-        if any(vertex.kind is VertexKind.MEMORY for vertex in topology.vertices):
-            self._searches.append(_Search(topology, local, {VertexKind.MEMORY}))
+        self.topology, local = topology, set(LinkKind) - {LinkKind.NETWORK}
+        self._fabric, self._host = WidestPaths(topology, [LinkKind.FABRIC]), WidestPaths(topology, local)
+        self._wire = WidestPaths(topology, [LinkKind.NETWORK], [VertexKind.NIC])
+        self._searches = [self._host]
+        if topology.vertices_of(VertexKind.MEMORY).any():
+            self._searches.insert(0, WidestPaths(topology, local, [VertexKind.MEMORY]))
         self._domain = _nvlink_domains(topology)
-        nics = _with_cable_ends(topology, host, _own_nics(topology, host, route_policy))
-        self._network = _Network(topology, host, nics)
-        self.own_nics = tuple((gpu, nic) for gpu, own in enumerate(nics) for nic in own if nic != gpu)
+        nics = _with_cable_ends(topology, self._host, _own_nics(topology, self._host, route_policy))
+        owned = [(gpu, nic) for gpu, own in enumerate(nics) for nic in own]
+        self.nics: Ints = np.array(owned, dtype=np.int64).reshape(-1, 2).T
+        """Two rows: a GPU, and a vertex by which it enters the network."""
+        self.own_nics = tuple((gpu, nic) for gpu, nic in owned if nic != gpu)
 
     def routes(self, symmetry: Symmetry | None = None) -> Routes:
-        topology = self._topology
+        topology, gpus = self.topology, self.topology.gpus
         checked = (
             MachineSymmetry.of(topology, symmetry, self.own_nics) if symmetry and symmetry.orders else None
         )
-        senders = checked.group.representatives if checked else range(topology.gpus)
-        require_listable(len(senders) * (topology.gpus - 1))
-        found = [row for src in senders for row in self._routes_from(src)]
-        return replace(Routes.of(found, len(topology.links), self.own_nics), symmetry=checked)
+        senders = np.array(checked.group.representatives if checked else range(gpus))
+        require_listable(len(senders) * (gpus - 1))
+        return replace(
+            self.between(senders.repeat(gpus), np.tile(np.arange(gpus), len(senders))), symmetry=checked
+        )
 
-    def _routes_from(self, src: int) -> list[tuple[int, int, Route]]:
-        gpus, domain = self._topology.gpus, self._domain
-        routes = self._network.routes_from(src)
-        for search in self._searches:
-            routes |= search.routes_from(src)
-        routes = {v: route for v, route in routes.items() if v < gpus and domain[v] != domain[src]}
-        routes |= self._fabric.routes_from(src)
-        return [(src, dst, routes[dst]) for dst in sorted(routes) if dst < gpus and dst != src]
+    def between(self, src: Ints, dst: Ints) -> Routes:
+        """The routes of those of these pairs that have one, each once, sorted by pair."""
+        src, dst = np.divmod(np.unique((src * self.topology.gpus + dst)[src != dst]), self.topology.gpus)
+        pairs, routes = self._fabric.between(src, dst)
+        found, parts, open_ = [pairs], [routes], self._domain[src] != self._domain[dst]
+        open_[pairs] = False
+        for find in (*(search.between for search in self._searches), self._across_network):
+            if len(asked := np.flatnonzero(open_)):
+                pairs, routes = find(src[asked], dst[asked])
+                found.append(asked[pairs])
+                parts.append(routes)
+                open_[asked[pairs]] = False
+        routes = reduce(Routes.stack, parts).take(np.argsort(np.concatenate(found), kind="stable"))
+        return replace(routes, own_nics=self.own_nics)
 
+    @cached_property
+    def nic_legs(self) -> tuple[Routes, Routes]:
+        """From each GPU to its own NICs, and from those to it."""
+        return self._host.between(*self.nics)[1], self._host.between(*self.nics[::-1])[1]
 
-class _Search:
-    """Widest paths over some kinds of link. GPUs and the `closed` kinds of vertex end a path."""
-
-    def __init__(self, topology: Topology, kinds: set[LinkKind], closed: set[VertexKind]) -> None:
-        self.forwards = [v.kind is not VertexKind.GPU and v.kind not in closed for v in topology.vertices]
-        self.out: list[list[tuple[int, int, float, float]]] = [[] for _ in topology.vertices]
-        width = np.minimum(topology.capacity[: len(topology.links)], 1e30)
-        for shared in topology.shared:
-            width[list(shared.links)] = np.minimum(width[list(shared.links)], shared.bytes_per_s)
-        for index, (link, rate) in enumerate(zip(topology.links, width.tolist(), strict=True)):
-            if link.kind in kinds:
-                self.out[link.src].append((index, link.dst, rate, link.latency_s))
-        self._routes: dict[int, dict[int, Route]] = {}
-
-    def routes_from(self, source: int) -> dict[int, Route]:
-        """Grow paths one hop at a time, keeping a vertex again only when the longer path is wider."""
-        if source in self._routes:
-            return self._routes[source]
-        routes = self._routes[source] = {source: Route(0.0, {})}
-        widest = {source: math.inf}
-        frontier = [(source, math.inf, routes[source])]
-        while frontier:
-            offers = defaultdict(list)
-            for vertex, width, route in frontier:
-                for link, head, rate, latency_s in self.out[vertex]:
-                    offers[head].append((min(width, rate), route, link, latency_s))
-            frontier = []
-            for head, ways in offers.items():
-                best = max(way[0] for way in ways)
-                if best > widest.get(head, 0.0):
-                    widest[head] = best
-                    routes[head] = blend(
-                        [
-                            (width, Route(route.latency_s + latency_s, route.shares | {link: 1.0}))
-                            for width, route, link, latency_s in ways
-                            if width > best / 2
-                        ]
-                    )
-                    if self.forwards[head]:
-                        frontier.append((head, best, routes[head]))
-        return routes
-
-    def nearest(self, source: int, wanted: set[int]) -> tuple[int, ...]:
-        """The wanted vertices that are the fewest hops away."""
-        seen, level = {source}, {source}
-        while level and not level & wanted:
-            level = {way[1] for v in level if v == source or self.forwards[v] for way in self.out[v]} - seen
-            level = {v for v in level if self.forwards[v]}
-            seen |= level
-        return tuple(sorted(level & wanted))
+    def _across_network(self, src: Ints, dst: Ints) -> tuple[Ints, Routes]:
+        """Traffic is spread evenly over each of the sender's NICs with each of the receiver's."""
+        leaving, entering = self.nic_legs
+        pair, first = join(src, leaving.src)
+        way, last = join(dst[pair], entering.dst)
+        way, last = (each[leaving.dst[first[way]] != entering.src[last]] for each in (way, last))
+        cabled, middle = self._wire.between(leaving.dst[first[way]], entering.src[last])
+        pair, first, last = pair[way[cabled]], first[way[cabled]], last[cabled]
+        links = Sparse.beside([leaving.links.take(first), middle.links, entering.links.take(last)])
+        pairs, row, count = np.unique(pair, return_inverse=True, return_counts=True)
+        latency_s = np.zeros(len(pairs))
+        np.maximum.at(latency_s, row, leaving.latency_s[first] + middle.latency_s + entering.latency_s[last])
+        if len(pairs) < len(pair):
+            row = row[links.row]
+            links = Sparse.of(row, links.column, links.value / count[row], len(pairs), links.width)
+        return pairs, Routes(src[pairs], dst[pairs], latency_s, links)
 
 
-def _nvlink_domains(topology: Topology) -> list[int]:
+def _nvlink_domains(topology: Topology) -> Ints:
     """Label GPUs so that those joined by the fabric, directly or not, share a label."""
-    ends = topology.link_ends[:, np.array([link.kind is LinkKind.FABRIC for link in topology.links], bool)]
+    ends = topology.link_ends[:, topology.fabric_links]
     for near, far in (ends, ends[::-1]):  # only links on some way from a GPU to a GPU join anything
         reached = np.arange(len(topology.vertices)) < topology.gpus
         while (grows := reached[near] & ~reached[far]).any():
             reached[far[grows]] = True
         ends = ends[:, reached[ends].all(axis=0)]
-    return components(len(topology.vertices), *ends).tolist()
+    return components(len(topology.vertices), *ends)
 
 
-def _own_nics(topology: Topology, host: _Search, route_policy: RoutePolicy) -> list[tuple[int, ...]]:
+def _own_nics(topology: Topology, host: WidestPaths, route_policy: RoutePolicy) -> list[tuple[int, ...]]:
     """Each GPU's NICs. GPUs with the same nearest NICs divide them by device number, as the runtimes do."""
-    cabled = {end for link in topology.links if link.kind is LinkKind.NETWORK for end in (link.src, link.dst)}
     sharers = defaultdict(list)
-    for gpu in range(topology.gpus):
-        sharers[host.nearest(gpu, cabled) if cabled else ()].append(gpu)
+    for gpu, near in enumerate(_nearest_nics(topology, host)):
+        sharers[near].append(gpu)
     own: list[tuple[int, ...]] = [()] * topology.gpus
     for near, group in sharers.items():
         each = (
@@ -173,7 +143,27 @@ def _own_nics(topology: Topology, host: _Search, route_policy: RoutePolicy) -> l
     return own
 
 
-def _with_cable_ends(topology: Topology, host: _Search, nics: list[tuple[int, ...]]) -> list[tuple[int, ...]]:
+def _nearest_nics(topology: Topology, host: WidestPaths) -> list[tuple[int, ...]]:
+    """For each GPU, the ends of network links that are the fewest hops away."""
+    vertices, (tail, head) = len(topology.vertices), topology.link_ends[:, host.used]
+    cabled = np.isin(np.arange(vertices), topology.link_ends[:, topology.network_links])
+    tail, head = tail[host.forwards[head]], head[host.forwards[head]]
+    nearest: list[tuple[int, ...]] = [()] * topology.gpus
+    seen = level = np.arange(topology.gpus if cabled.any() else 0) * (vertices + 1)
+    while len(level):
+        gpu, vertex = np.divmod(level, vertices)
+        for own, nic in zip(gpu[cabled[vertex]].tolist(), vertex[cabled[vertex]].tolist(), strict=True):
+            nearest[own] += (nic,)
+        going = ~np.isin(gpu, gpu[cabled[vertex]])
+        way, link = join(vertex[going], tail)
+        level = np.setdiff1d(gpu[going][way] * vertices + head[link], seen)
+        seen = np.concatenate([seen, level])
+    return nearest
+
+
+def _with_cable_ends(
+    topology: Topology, host: WidestPaths, nics: list[tuple[int, ...]]
+) -> list[tuple[int, ...]]:
     """The GPUs of two hosts that `nics` leave apart divide the cables between them, the nearest first.
 
     A GPU takes one cable to each such host, as a routing table or NCCL's choice by subnet gives it.
@@ -189,55 +179,26 @@ def _with_cable_ends(topology: Topology, host: _Search, nics: list[tuple[int, ..
     unused[[nic for own in nics for nic in own]] = False
     part = components(len(topology.vertices), *ends[:, ~(network & unused[ends].any(axis=0))])
 
-    def served(nic: int) -> tuple[int, ...]:
-        return tuple(
-            sorted(v for v in host.routes_from(nic) if v < topology.gpus and nic in host.routes_from(v))
-        )
-
-    def hops(nic: int) -> int:
-        return min(len(host.routes_from(gpu)[nic].shares) for gpu in served(nic))
+    gpus, cable_ends = np.arange(topology.gpus), np.unique(ends[:, cables])
+    there, back = host.among(gpus, cable_ends), host.among(cable_ends, gpus)
+    there = there.take(np.flatnonzero(back.find(there.dst, there.src) != NONE))
+    served, hops = defaultdict[int, tuple[int, ...]](tuple), dict[int, int]()
+    for gpu, nic, links in np.array([there.src, there.dst, np.diff(there.links.start)]).T.tolist():
+        served[nic] += (gpu,)
+        hops[nic] = min(hops.get(nic, links), links)
 
     between = defaultdict(list)
     for a, b in np.unique(
         np.sort(ends[:, cables & (part[ends[0]] != part[ends[1]])], axis=0), axis=1
     ).T.tolist():
-        if served(a) and served(b):
-            near, far = sorted((a, b), key=served)
-            between[served(near), served(far)].append((hops(a) + hops(b), near, far))
+        if served[a] and served[b]:
+            near, far = sorted((a, b), key=served.__getitem__)
+            between[served[near], served[far]].append((hops[a] + hops[b], near, far))
     own = list(nics)
     for sides, choices in between.items():
         choices.sort()
-        for side, gpus in enumerate(sides, start=1):
-            for position, gpu in enumerate(gpus):
+        for side, sharers in enumerate(sides, start=1):
+            for position, gpu in enumerate(sharers):
                 nic = choices[position % min(len(choices), *map(len, sides))][side]
                 own[gpu] = tuple(dict.fromkeys((*own[gpu], nic)))
     return own
-
-
-class _Network:
-    """Routes that leave by a GPU's own NICs and enter by the receiver's."""
-
-    def __init__(self, topology: Topology, host: _Search, nics: list[tuple[int, ...]]) -> None:
-        self.host, self.nics = host, nics
-        self.wire = _Search(topology, {LinkKind.NETWORK}, {VertexKind.NIC})
-
-    @cached_property
-    def deliveries(self) -> dict[int, list[tuple[int, Route]]]:
-        found = defaultdict(list)
-        for gpu, own in enumerate(self.nics):
-            for nic in own:
-                if last := self.host.routes_from(nic).get(gpu):
-                    found[nic].append((gpu, last))
-        return found
-
-    def routes_from(self, src: int) -> dict[int, Route]:
-        ways = defaultdict(list)
-        for nic in self.nics[src]:
-            first = self.host.routes_from(src)[nic]
-            for far_nic, middle in self.wire.routes_from(nic).items():
-                if far_nic == nic:
-                    continue
-                for dst, last in self.deliveries.get(far_nic, ()):
-                    latency_s = first.latency_s + middle.latency_s + last.latency_s
-                    ways[dst].append((1.0, Route(latency_s, first.shares | middle.shares | last.shares)))
-        return {dst: blend(parts) for dst, parts in ways.items()}

@@ -162,6 +162,16 @@ class Topology:
         return np.array([link.kind is kind for link in self.links], dtype=bool)
 
     @cached_property
+    def link_latency_s(self) -> Floats:
+        return np.array([link.latency_s for link in self.links], dtype=float)
+
+    def links_of(self, *kinds: LinkKind) -> Bools:
+        return np.array([link.kind in kinds for link in self.links], dtype=bool)
+
+    def vertices_of(self, *kinds: VertexKind) -> Bools:
+        return np.array([vertex.kind in kinds for vertex in self.vertices], dtype=bool)
+
+    @cached_property
     def hosts(self) -> list[list[int]]:
         """The ranks that reach each other without the network. Hosts on one NVLink fabric count as one."""
         lowest = components(len(self.vertices), *self.link_ends[:, ~self.network_links])[: self.gpus]
