@@ -13,7 +13,7 @@ from synth.model.routes import RoutePolicy, Routes
 from synth.model.topology import Topology
 from synth.solvers.backends.graph import Digraph
 
-_DOMAIN_SPEED = 3.0
+DOMAIN_SPEED = 3.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,7 +63,7 @@ class Network:
             return Digraph(gpus, src[self.slowest <= time], dst[self.slowest <= time]).strong_components()
 
         needed = bisect_left(speeds, True, key=lambda time: not joined(time).any())
-        return joined(speeds[min(needed, len(speeds) - 1)] / _DOMAIN_SPEED)
+        return joined(speeds[min(needed, len(speeds) - 1)] / DOMAIN_SPEED)
 
     @cached_property
     def _index(self) -> Index:

@@ -19,6 +19,12 @@ Each doubling of the chunks halves what is left to gain and doubles the steps of
 ACCEPTABLE_SHARE = 0.975
 """The share that will do where a better one has a price: a long file, a slow solve or new connections."""
 
+STAGED_SHARE = 0.95
+"""The share at which a staged schedule will do on a machine with little symmetry.
+
+The methods that would fill its links further take far longer, and lose more than that to their deeper trees.
+"""
+
 MIN_GAIN = 0.002
 """The least gain in share that is worth more chunks, or further rounds of an iterative method."""
 

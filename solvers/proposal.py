@@ -23,6 +23,7 @@ class Goal(Enum):
 
     KEEP = auto()  # an existing schedule, as it is
     WARM_START = auto()  # close to an existing schedule
+    STAGED = auto()  # a short pipeline of collectives on groups, which a plan holds as such
     BANDWIDTH = auto()  # fill the links
     LATENCY = auto()  # few hops
     TEXTBOOK = auto()  # a fixed algorithm

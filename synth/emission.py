@@ -10,7 +10,7 @@ from synth.model.certificate import Certificate
 from synth.model.plan import Plan, SizedSchedule
 from synth.model.plan_document import plan_to_json
 from synth.model.problem import Problem
-from synth.model.router import runtime_routes
+from synth.model.router import Router
 from synth.model.routes import RoutePolicy, Routes
 from synth.model.targets import PLAN, assumed_multiprocessors
 from synth.model.topology import Topology
@@ -35,7 +35,7 @@ def emit(problem: Problem, bound: DualBound, best: Incumbent, deadline: Deadline
         _on_executor,
         proof=best.certificate,
         topology=bound.certificate.topology,
-        routes=bound.routes,
+        routes=bound.route_source,
         sends=Sends(stock.cluster),
     )
     ranges = [
@@ -65,11 +65,11 @@ def emit(problem: Problem, bound: DualBound, best: Incumbent, deadline: Deadline
 
 
 def _on_executor(
-    scored: Scored, *, proof: Certificate, topology: Topology, routes: Routes, sends: Sends
+    scored: Scored, *, proof: Certificate, topology: Topology, routes: Routes | Router, sends: Sends
 ) -> ExecutorTime | None:
     candidate, size_bytes = scored.candidate, scored.prediction.size_bytes
     if proof.route_policy is RoutePolicy.ALL:
-        routes = runtime_routes(topology, PLAN.route_policy)
+        routes = Router(topology, PLAN.route_policy)
     return predict_executor(
         candidate.schedules, size_bytes, proof, topology, routes, sends, serial=candidate.serial
     )

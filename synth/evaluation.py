@@ -17,10 +17,11 @@ from synth.model.certificate import Certificate
 from synth.model.collective import COLLECTIVES, Demand
 from synth.model.diagnostics import MALFORMED, Diagnostics
 from synth.model.errors import FaultyFileError, InputError
+from synth.model.pair_loads import routes_for
 from synth.model.plan import Plan
 from synth.model.problem import DEFAULT_SIZE_BYTES
 from synth.model.program import Program
-from synth.model.router import runtime_routes
+from synth.model.router import Router, runtime_routes
 from synth.model.routes import RoutePolicy, Routes
 from synth.model.schedule import Schedule
 from synth.model.symmetry import Symmetry
@@ -157,7 +158,7 @@ def _evaluate_plan(
     plan, topology = plan.as_collective(), replace(topology, codec=plan.topology.codec)
     size_bytes = workload.size_bytes if workload else size_bytes or plan.schedules[-1].size_bytes
     own = [entry.schedule for entry in (plan.schedules if plan.workload else [plan.for_size(size_bytes)])]
-    if not all(each.transfers for each in own):
+    if not all(each.sent for each in own):
         raise FaultyFileError("a schedule of the plan has no transfers, so it has no time")
     routes, schedules = _laid_over(topology, plan.certificate, own)
     errors += _incast(schedules, topology, routes, errors)
@@ -166,7 +167,9 @@ def _evaluate_plan(
         for pair in zip(own, schedules, strict=True)
     ]
     machines = [
-        RoutedTopology(topology, routes if each.routes is None else each.routes, each.symmetry)
+        RoutedTopology(
+            topology, routes_for(each, routes) if each.routes is None else each.routes, each.symmetry
+        )
         for each in schedules
     ]
     if plan.workload:
@@ -182,7 +185,7 @@ def _evaluate_plan(
 
 
 def _on_executor(
-    plan: Plan, own: Sequence[Schedule], size_bytes: int, topology: Topology, routes: Routes
+    plan: Plan, own: Sequence[Schedule], size_bytes: int, topology: Topology, routes: Routes | Router
 ) -> ExecutorTime | None:
     proof, sends = plan.certificate, Sends(Cluster(topology))
     own = [_with_codec(each, each, proof, topology, routes, size_bytes) for each in own]
@@ -190,20 +193,27 @@ def _on_executor(
 
 
 def _with_codec(
-    own: Schedule, laid: Schedule, proof: Certificate, topology: Topology, routes: Routes, size_bytes: int
+    own: Schedule,
+    laid: Schedule,
+    proof: Certificate,
+    topology: Topology,
+    routes: Routes | Router,
+    size_bytes: int,
 ) -> Schedule:
     """`laid` is `own` on this machine, where it has lost what it compresses if it had to be expanded."""
     if not own.compressed.any():
         return laid
     if laid is not own:
-        RoutedTopology(topology, routes, laid.symmetry).route_loads(*laid.table.ways)  # or raise
+        RoutedTopology(topology, routes_for(laid, routes), laid.symmetry).route_loads(
+            *laid.table.ways
+        )  # or raise
         table = replace(laid.table, route=np.repeat(own.table.route, len(own.symmetry)))
         laid = replace(laid, transfers=table, routes=own.routes)
     return with_codec_calls(laid, size_bytes, proof, topology, routes)
 
 
 def _incast(
-    schedules: Sequence[Schedule], topology: Topology, routes: Routes, known: tuple[str, ...]
+    schedules: Sequence[Schedule], topology: Topology, routes: Routes | Router, known: tuple[str, ...]
 ) -> tuple[str, ...]:
     """The fault on this machine, unless the plan has it on its own."""
     fault = incast_fault(schedules, topology, routes)
@@ -212,12 +222,14 @@ def _incast(
 
 def _laid_over(
     topology: Topology, proof: Certificate, schedules: Sequence[Schedule]
-) -> tuple[Routes, Sequence[Schedule]]:
+) -> tuple[Routes | Router, Sequence[Schedule]]:
     """On another machine than its own, a plan takes that machine's routes and its symmetry proves nothing."""
     own, route_policy = (
         proof.topology,
         PLAN.route_policy if proof.route_policy is RoutePolicy.ALL else proof.route_policy,
     )
+    if proof.partition or any(each.staged is not None for each in schedules):
+        return Router(topology, route_policy), schedules
     if (own.vertices, own.links, own.shared) == (topology.vertices, topology.links, topology.shared):
         return runtime_routes(topology, route_policy, proof.symmetry), schedules
     switched = any(each.routes is not None and each.routes.switches is not None for each in schedules)

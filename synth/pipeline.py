@@ -12,6 +12,7 @@ from synth.model.targets import TARGETS
 from synth.results.bound import Bound
 from synth.results.solution import Solution
 from synth.solvers.bounds.dual_bound import DualBound, prove_bound
+from synth.solvers.bounds.unlisted import unlisted_bound
 from synth.solvers.contraction import contract
 from synth.solvers.deadline import Deadline
 from synth.solvers.routing.selection import PathSelection
@@ -37,11 +38,10 @@ def synthesize(problem: Problem, deadline: Deadline) -> Solution:
     return replace(solution, notes=notes).timed(deadline)
 
 
-def find_bound(problem: Problem, deadline: Deadline) -> DualBound:
+def find_bound(problem: Problem, deadline: Deadline, solving: bool = True) -> DualBound:
     log.info("finding routes, symmetry and the bound")
     with deadline.stage("bound"):
-        contraction = contract(problem)
-        return prove_bound(contraction, deadline)
+        return unlisted_bound(problem, deadline, solving) or prove_bound(contract(problem), deadline)
 
 
 def search(problem: Problem, bound: DualBound, deadline: Deadline) -> Incumbent:
@@ -63,17 +63,19 @@ def verify(solution: Solution, bound: DualBound) -> None:
     """Check the very bytes that will be written. A plan holds its certificate."""
     log.info("verifying")
     # A codec adds resources, which the symmetry of these routes does not know.
-    routes = None if solution.plan.certificate.compressed else bound.routes
+    routes = None if solution.plan.certificate.compressed else bound.route_source
     for text in (solution.plan_json, *(job.plan_json for job in solution.jobs)):
         require_sound(text, None, routes)
-    require_all_sound([file.text for file in solution.exports], solution.problem.target, bound.routes)
+    require_all_sound([file.text for file in solution.exports], solution.problem.target, bound.route_source)
 
 
 def verified_bound(problem: Problem, deadline: Deadline) -> Bound:
     """The first two stages alone."""
-    bound = compressed_bound(problem, deadline) if problem.compression else find_bound(problem, deadline)
+    bound = (
+        compressed_bound(problem, deadline) if problem.compression else find_bound(problem, deadline, False)
+    )
     found = bound_at(problem, bound, bound.certificate, problem.max_bytes, StockModel(problem.topology))
-    require_sound(certificate_to_json(found.certificate), None, bound.routes)
+    require_sound(certificate_to_json(found.certificate), None, bound.route_source)
     return found
 
 

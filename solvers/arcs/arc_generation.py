@@ -17,7 +17,7 @@ from synth.solvers.symmetry.groups import SemiregularGroup, folded_group
 
 PEERS = 18  # with three channels to each, a GPU's thread blocks are all in use
 _ADDED = 2  # per receiver and round
-_MAX_ORBITS = 64  # of GPUs, under a group that is to spare the routes from the others
+MAX_ORBITS = 64  # of GPUs, under a group that is to spare the routes from the others
 
 
 def machine_group(topology: Topology, router: Router | None, **folding: int) -> SemiregularGroup:
@@ -29,7 +29,7 @@ def machine_group(topology: Topology, router: Router | None, **folding: int) -> 
 def listed_routes(topology: Topology, router: Router, group: SemiregularGroup) -> Routes:
     """Every pair's route or, on a large machine with few orbits, those from one GPU of each."""
     ranks = topology.gpus
-    few = MAX_LISTED_RANKS < ranks <= len(group) * min(_MAX_ORBITS, ranks // 16)
+    few = MAX_LISTED_RANKS < ranks <= len(group) * min(MAX_ORBITS, ranks // 16)
     return router.routes(group.symmetry(ranks, len(topology.vertices)) if few else None)
 
 

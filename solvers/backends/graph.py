@@ -53,3 +53,16 @@ def short_cuts(tail: Ints, head: Ints, capacity: Floats, supply: Floats, sinks: 
         if flow.optimal_flow() < supplied.sum() * (1 - 1e-8):
             yield np.isin(np.arange(vertices), flow.get_sink_side_min_cut())
             yield ~np.isin(np.arange(vertices), flow.get_source_side_min_cut())
+
+
+def sink_side(tail: Ints, head: Ints, capacity: Floats, source: int, sink: int) -> Bools:
+    """The vertices on the sink's side of a minimum cut. The sink is the last vertex."""
+    from ortools.graph.python import max_flow
+
+    finite = np.isfinite(capacity)
+    scaled = np.where(finite, capacity / (capacity[finite].sum() or 1.0) * 2**40, 2**41)
+    flow = max_flow.SimpleMaxFlow()
+    flow.add_arcs_with_capacity(tail, head, np.ceil(scaled).astype(np.int64))
+    flow.add_arc_with_capacity(source, sink, 0)
+    flow.solve(source, sink)
+    return np.isin(np.arange(sink + 1), flow.get_sink_side_min_cut())

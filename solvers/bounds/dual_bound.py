@@ -9,6 +9,7 @@ from synth.model.arrays import Floats, Ints
 from synth.model.certificate import Certificate
 from synth.model.collective import Demand, Phase
 from synth.model.problem import Problem
+from synth.model.router import Router
 from synth.model.routes import RoutePolicy, Routes
 from synth.model.symmetry import Symmetry
 from synth.model.topology import Topology
@@ -24,6 +25,7 @@ from synth.solvers.relaxation.concurrent import ConcurrentFlow, ConcurrentRoutin
 from synth.solvers.relaxation.master import ONCE
 from synth.solvers.relaxation.prices import optimal_prices, unlimited
 from synth.solvers.relaxation.switch_trees import SwitchTrees
+from synth.solvers.staging.staging import Staging
 from synth.solvers.symmetry.groups import SemiregularGroup, Symmetries
 
 _IN_CUT = 0.05  # of the largest dual: a resource with less is taken for noise
@@ -35,15 +37,32 @@ class DualBound:
     """A certificate, with what proving it has found that path selection can use."""
 
     certificate: Certificate
-    routes: Routes  # the runtime's
+    routes: Routes  # the runtime's, or none of them if a partition proves the bound
     active: Network  # enough of the arcs to meet the bound
     symmetries: Symmetries | SemiregularGroup  # of `active`
     base: Certificate | None = None  # for `active` alone, if the other counts on switches or a codec
     relaxation: tuple[ConcurrentFlow, ConcurrentRouting] | None = None  # of a workload
+    given_router: Router | None = None
+    staging: Staging | None = None  # if it was needed to show that the bound is tight
+
+    @property
+    def is_unlisted(self) -> bool:
+        """Whether routes are found only for the pairs that a schedule connects."""
+        return self.certificate.partition is not None
+
+    @cached_property
+    def router(self) -> Router:
+        return self.given_router or Router(self.certificate.topology, self.certificate.route_policy)
+
+    @property
+    def route_source(self) -> Routes | Router:
+        return self.router if self.is_unlisted else self.routes
 
     @cached_property
     def network(self) -> Network:
         """With every pair's route."""
+        if self.is_unlisted:
+            return Network.of(self.active.topology, self.active.route_policy, self.router.routes())
         if self.routes is self.active.arcs:
             return self.active
         return Network.of(self.active.topology, self.active.route_policy, self.routes.expanded())

@@ -16,7 +16,7 @@ def latency_bound_s(bound: DualBound, size_bytes: int) -> float:
     """A bound with latencies: data must reach the farthest rank, and the last byte must still travel."""
     certificate, arcs, demand = bound.certificate, bound.routes, bound.certificate.demand
     bandwidth_s = size_bytes / certificate.bytes_per_s
-    if certificate.route_policy is RoutePolicy.ALL or arcs.symmetry:
+    if certificate.route_policy is RoutePolicy.ALL or arcs.symmetry or bound.is_unlisted:
         src, dst = certificate.topology.link_ends
         latency_s = np.array([link.latency_s for link in certificate.topology.links])
     else:

@@ -15,7 +15,7 @@ from synth.model.schedule import Schedule
 from synth.solvers.baselines.cluster import NotApplicableError
 from synth.solvers.deadline import Deadline
 from synth.solvers.proposal import Goal, Proposal
-from synth.solvers.routing import bandwidth, concurrent, initial_plan, latency, textbook
+from synth.solvers.routing import bandwidth, concurrent, initial_plan, latency, staged, textbook
 from synth.solvers.routing.instance import Instance
 from synth.solvers.variant import Variant
 
@@ -31,6 +31,19 @@ class Need(NamedTuple):
 
 _COLLECTIVE = Need("one collective on all ranks", lambda each: not each.problem.has_groups)
 _WORKLOAD = Need("a workload", lambda each: each.problem.has_groups)
+_PLAN = Need("--target plan or nccl", lambda each: not each.target.exports)
+_FILES = Need("a target that loads files", lambda each: each.target.exports)
+_UNCOMPRESSED = Need(
+    "the runtime's routes between all pairs, without compression",
+    lambda each: (
+        not each.variant.certificate.compressed
+        and (
+            each.problem.initial is None
+            or each.problem.initial.usable is None
+            or each.problem.initial.usable.all()
+        )
+    ),
+)
 _ENTRIES = Need("several entries", lambda each: len({d.name for d in each.problem.group_demands}) > 1)
 _ALLTOALLV = Need("an alltoallv of more than two ranks in a workload", concurrent.uneven_demands)
 _PATHS = Need(
@@ -73,6 +86,21 @@ class Method:
 
 
 METHODS = (
+    Method(
+        name="staged",
+        goal=Goal.STAGED,
+        description="Collectives within hosts and along rails, with patches for odd hosts.",
+        needs=(_COLLECTIVE, _PLAN, _UNCOMPRESSED),
+        propose=staged.as_stages,
+    ),
+    Method(
+        name="staged",
+        goal=Goal.BANDWIDTH,
+        description="The same stages' trees or paths, for a runtime's file.",
+        needs=(_COLLECTIVE, _FILES),
+        by_default=staged.lacks_symmetry,
+        propose=staged.as_columns,
+    ),
     Method(
         name="switch-trees",
         goal=Goal.BANDWIDTH,
@@ -297,6 +325,10 @@ class PathSelection:
 
     def _refuse(self, method: Method, reason: str) -> None:
         """A variant with a margin only competes with an earlier one, so it may go without proposals."""
+        if self._instance.variant.bound.is_unlisted:
+            raise InputError(
+                f"so many GPUs with so little symmetry take a staged schedule, and {reason}"
+            ) from None
         if self._instance.forced and self._instance.variant.margin == 1:
             raise InputError(f"the method {method.name} does not apply here: {reason}") from None
 

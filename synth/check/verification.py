@@ -27,7 +27,7 @@ from synth.model.gpu import GpuType
 from synth.model.plan import Plan
 from synth.model.plan_document import MAX_FILE_BYTES, from_document
 from synth.model.program import Program
-from synth.model.router import runtime_routes
+from synth.model.router import Router, routes_of
 from synth.model.routes import Routes
 from synth.model.targets import MSCCLPP, NCCL, Target
 
@@ -80,7 +80,10 @@ def check_file(path: Path, target: Target | None, buffer_bytes: int | None = Non
 
 
 def check_content(
-    content: bytes, target: Target | None, routes: Routes | None = None, buffer_bytes: int | None = None
+    content: bytes,
+    target: Target | None,
+    routes: Routes | Router | None = None,
+    buffer_bytes: int | None = None,
 ) -> Checked:
     """`routes` spares finding the runtime's routes again. `buffer_bytes` overrides an XML file's own."""
     diagnostics, stock = Diagnostics(), target is NCCL
@@ -115,7 +118,7 @@ def check_content(
     certificate = loaded.certificate if isinstance(loaded, Plan) else loaded
     try:
         if routes is None:
-            routes = runtime_routes(certificate.topology, certificate.route_policy, certificate.symmetry)
+            routes = routes_of(certificate)
     except FaultyFileError as error:
         diagnostics.add("bad certificate", str(error))
         return Checked(None, None, diagnostics)
@@ -149,7 +152,7 @@ def check_residency(checked: Checked, gpu_types: Sequence[GpuType]) -> None:
             )
 
 
-def require_sound(text: str, target: Target | None, routes: Routes | None) -> None:
+def require_sound(text: str, target: Target | None, routes: Routes | Router | None) -> None:
     """Check the very bytes that are about to be written, and raise `FaultyFileError` on any fault.
 
     A staged target must also be safe on pooled buffers. In anyone else's plan those hazards are notes.
@@ -162,7 +165,7 @@ def require_sound(text: str, target: Target | None, routes: Routes | None) -> No
         raise FaultyFileError(f"synth's own output failed verification, so nothing was written: {faults[0]}")
 
 
-def require_all_sound(texts: list[str], target: Target, routes: Routes) -> None:
+def require_all_sound(texts: list[str], target: Target, routes: Routes | Router) -> None:
     """As `require_sound`. A second process takes half of the long files.
 
     It is forked, since a spawned one would import the caller's script again. Unless it reports success,

@@ -140,6 +140,13 @@ def first_alike(*columns: Ints | Floats) -> Ints:
     return first
 
 
+def fingerprints(owner: Ints, owners: int, *columns: Ints | Floats) -> Ints:
+    """For each owner, a number that is equal for two owners whose rows of these columns are the same."""
+    kind, sums = first_alike(*columns), np.zeros(owners, dtype=np.int64)
+    np.add.at(sums, owner, np.random.default_rng(0).integers(2**62, size=len(kind))[kind])
+    return sums
+
+
 def ranges(start: Ints, length: Ints) -> Ints:
     """Each `range(start[k], start[k] + length[k])`, one after the other."""
     shifts = (start + length - length.cumsum()).repeat(length)

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
-from synth.model.arrays import Floats
+from synth.model.arrays import Floats, Ints
 from synth.model.codec import Codec
 from synth.model.collective import Demand, Phase
 from synth.model.errors import InputError
@@ -35,6 +35,14 @@ class SteinerCuts:
     sets: tuple[tuple[int, ...], ...]
 
 
+@dataclass(frozen=True, eq=False)
+class Partition:
+    """Sets of vertices whose boundaries carry the weights, so that a checker needs no routes."""
+
+    part: Ints  # of each vertex, or NONE
+    inward: bool  # the links that enter a part are counted, or else those that leave it
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Certificate:
     """Weights that add up to 1, one per resource.
@@ -55,6 +63,7 @@ class Certificate:
     compressed: bool = False  # and if transfers use the topology's codec, at its ratio
     max_error: float = 0.0  # of a result, with a bounded codec
     cuts: tuple[SteinerCuts, ...] = ()  # for the trees that have relays
+    partition: Partition | None = None  # if it, and not the cheapest trees or paths, proves the bound
 
     def __repr__(self) -> str:
         return f"<Certificate for {self.name} on {self.topology.name}>"

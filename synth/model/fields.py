@@ -139,3 +139,17 @@ def check_version(document: dict[str, Any], newest: int) -> None:
         raise InputError(
             f"the file has format version {version} and this release reads {newest}: upgrade synth"
         )
+
+
+def row(value: object, what: str, length: int) -> list[Any]:
+    items = sequence(value, what)
+    if len(items) != length:
+        raise InputError(f"'{what}' has a list of {len(items)} where {length} belong")
+    return items
+
+
+def integers(value: object, what: str, length: int, low: int, high: int) -> tuple[int, ...]:
+    items = row(value, what, length)
+    if set(map(type, items)) == {int} and low <= min(items) and max(items) <= high:
+        return tuple(items)
+    return tuple(integer(item, what, low, high) for item in items)

@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from synth.model.arrays import Floats, Ints
+from synth.model.arrays import Floats, Ints, distinct_columns
 from synth.model.plan import Plan
+from synth.model.router import Router
 from synth.model.routes import Routes
 from synth.model.schedule import Schedule
 from synth.model.topology import Topology
@@ -21,18 +22,28 @@ class PairLoads(NamedTuple):
     @staticmethod
     def of(schedule: Schedule) -> "PairLoads":
         ranks, symmetry = schedule.demand.ranks, schedule.symmetry
-        (src, dst), chunks = schedule.pairs, schedule.table.chunks
+        (src, dst), chunks = schedule.pairs, schedule.sent.chunks
         pairs, pair = np.unique(src * ranks + dst, return_inverse=True)
         src, dst = (symmetry.images(end).ravel() for end in np.divmod(pairs, ranks))
         return PairLoads(src, dst, np.tile(np.bincount(pair, chunks) / schedule.chunks, len(symmetry)))
 
-    def time_s(self, routes: Routes, topology: Topology, capacity: Floats | None = None) -> float:
+    def time_s(self, source: Routes | Router, topology: Topology, capacity: Floats | None = None) -> float:
         """For each byte of the buffer, at the busiest resource. Infinite if a pair has no route."""
+        routes = source.between(self.src, self.dst) if isinstance(source, Router) else source
         rows = routes.find(self.src, self.dst)
         if (rows < 0).any():
             return np.inf
         load = topology.link_resources.column_sums(routes.links_from(rows, self.src).column_sums(self.part))
         return float((load / (topology.capacity if capacity is None else capacity)).max())
+
+
+def routes_for(schedule: Schedule, source: Routes | Router) -> Routes:
+    """Among them are the own routes of all pairs that the schedule connects."""
+    if isinstance(source, Routes):
+        return source
+    return source.between(
+        *(schedule.symmetry.images(end).ravel() for end in distinct_columns(np.array(schedule.pairs))[0])
+    )
 
 
 def connections(plan: Plan) -> set[tuple[str, str]]:

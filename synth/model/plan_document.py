@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from synth.model import fields
-from synth.model.certificate import MAX_ROOTED_CUTS, MAX_SETS_PER_RANK, Certificate, SteinerCuts
-from synth.model.collective import Demand, Phase
+from synth.model.certificate import MAX_ROOTED_CUTS, MAX_SETS_PER_RANK, Certificate, Partition, SteinerCuts
+from synth.model.collective import NONE, Demand, Phase
 from synth.model.errors import FaultyFileError, InputError
 from synth.model.files import as_path, parse_json, read_bytes
 from synth.model.group_demand import MAX_DEMANDS, GroupDemand
@@ -34,7 +34,7 @@ from synth.model.workload import Workload
 from synth.model.workload_document import workload_from_document, workload_to_document
 
 PLAN_FORMAT, CERTIFICATE_FORMAT = "synth-plan", "synth-certificate"
-VERSION = 3
+VERSION = 4
 MAX_FILE_BYTES = 256 * 2**20
 MAX_SCHEDULES = 64
 
@@ -74,7 +74,12 @@ def _certificate_document(certificate: Certificate, format_name: str) -> dict[st
     topology, workload, weights = certificate.topology, certificate.workload, certificate.weights
     # A plan's digest, which names its fault library, covers the version. So that rises only with new content.
     new_content = certificate.cuts or (workload and (certificate.in_switch or certificate.compressed))
-    document: dict[str, Any] = {"format": format_name, "version": VERSION if new_content else 2}
+    document: dict[str, Any] = {"format": format_name, "version": 3 if new_content else 2}
+    if partition := certificate.partition:
+        document |= {
+            "version": VERSION,
+            "partition": {"inward": partition.inward, "part": partition.part.tolist()},
+        }
     if workload:
         document |= {"bound_seconds": certificate.time_s(), "workload": workload_to_document(workload)}
     else:
@@ -108,6 +113,8 @@ def _plan_document(plan: Plan) -> dict[str, Any]:
             {key: getattr(entry, key) for key in _SIZES} | symmetry_document(entry.schedule.symmetry)
             for entry in plan.schedules
         ]
+    if any(entry.schedule.staged is not None for entry in plan.schedules):
+        document["version"] = VERSION
     bodies = (schedule_document(entry.schedule, plan.topology) for entry in plan.schedules)
     return document | {"schedules": [head | body for head, body in zip(heads, bodies, strict=True)]}
 
@@ -149,7 +156,7 @@ def _top_fields(document: object) -> dict[str, Any]:
             raise FaultyFileError("the plan does not match its checksum: it was changed or damaged")
         keys += ["schedules", "sha256", *((*_SYMMETRY, "serial") if of_workload else ())]
     return fields.mapping(
-        document, keys, ("root", "symmetry", "in_switch", "compressed", "max_error", "cuts")
+        document, keys, ("root", "symmetry", "in_switch", "compressed", "max_error", "cuts", "partition")
     )
 
 
@@ -171,7 +178,10 @@ def _certificate(top: dict[str, Any]) -> Certificate:
         compressed=fields.flag(top.get("compressed", False), "compressed"),
         max_error=fields.number(top.get("max_error", 0), "max_error"),
         cuts=_cuts(top.get("cuts", []), topology),
+        partition=_partition(top["partition"], len(topology.vertices)) if "partition" in top else None,
     )
+    if certificate.partition and (certificate.compressed or "workload" in top):
+        raise InputError("a partition proves only the bound of one collective, without compression")
     if certificate.compressed and (topology.codec is None or certificate.route_policy.uses_switches):
         raise InputError("compression needs a codec in the topology, and the runtime's routes")
     if "workload" not in top:
@@ -188,6 +198,13 @@ def _certificate(top: dict[str, Any]) -> Certificate:
     if certificate.in_switch and certificate.as_collective().workload:
         raise InputError("only the bound of one collective on all ranks counts on switches")
     return certificate
+
+
+def _partition(value: object, vertices: int) -> Partition:
+    with fields.inside("partition"):
+        own = fields.mapping(value, ("inward", "part"))
+        part = fields.integers(own["part"], "part", vertices, NONE, vertices - 1)
+        return Partition(np.array(part), fields.flag(own["inward"], "inward"))
 
 
 def _cuts(entries: object, topology: Topology) -> tuple[SteinerCuts, ...]:

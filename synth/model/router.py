@@ -20,7 +20,8 @@ from functools import cached_property, reduce
 
 import numpy as np
 
-from synth.model.arrays import Ints, Sparse, components, join
+from synth.model.arrays import Bools, Ints, Sparse, components, join
+from synth.model.certificate import Certificate
 from synth.model.collective import NONE
 from synth.model.machine_symmetry import MachineSymmetry
 from synth.model.routes import RoutePolicy, Routes, require_listable
@@ -32,6 +33,12 @@ from synth.model.widest_paths import WidestPaths
 def runtime_routes(topology: Topology, route_policy: RoutePolicy, symmetry: Symmetry | None = None) -> Routes:
     """The one route of each GPU pair that has any, sorted by pair. A `symmetry` spares most senders."""
     return Router(topology, route_policy).routes(symmetry)
+
+
+def routes_of(proof: Certificate) -> "Routes | Router":
+    """Those of a certificate's machine. They are listed only if its proof needs them all."""
+    router = Router(proof.topology, proof.route_policy)
+    return router if proof.partition else router.routes(proof.symmetry)
 
 
 def switch_legs(topology: Topology, route_policy: RoutePolicy) -> Routes:
@@ -52,6 +59,8 @@ class Router:
 
     def __init__(self, topology: Topology, route_policy: RoutePolicy) -> None:
         self.topology, local = topology, set(LinkKind) - {LinkKind.NETWORK}
+        self.route_policy = route_policy
+        self._last: tuple[Ints, Routes] | None = None  # a schedule's pairs are asked for again and again
         self._fabric, self._host = WidestPaths(topology, [LinkKind.FABRIC]), WidestPaths(topology, local)
         self._wire = WidestPaths(topology, [LinkKind.NETWORK], [VertexKind.NIC])
         self._searches = [self._host]
@@ -77,7 +86,12 @@ class Router:
 
     def between(self, src: Ints, dst: Ints) -> Routes:
         """The routes of those of these pairs that have one, each once, sorted by pair."""
-        src, dst = np.divmod(np.unique((src * self.topology.gpus + dst)[src != dst]), self.topology.gpus)
+        keys = np.unique((src * self.topology.gpus + dst)[src != dst])
+        if self._last is None or not np.array_equal(self._last[0], keys):
+            self._last = keys, self._between(*np.divmod(keys, self.topology.gpus))
+        return self._last[1]
+
+    def _between(self, src: Ints, dst: Ints) -> Routes:
         pairs, routes = self._fabric.between(src, dst)
         found, parts, open_ = [pairs], [routes], self._domain[src] != self._domain[dst]
         open_[pairs] = False
@@ -89,6 +103,14 @@ class Router:
                 open_[asked[pairs]] = False
         routes = reduce(Routes.stack, parts).take(np.argsort(np.concatenate(found), kind="stable"))
         return replace(routes, own_nics=self.own_nics)
+
+    @cached_property
+    def usable_links(self) -> Bools:
+        """All but the cables of NICs that no GPU owns, unless the policy allows any path."""
+        topology = self.topology
+        idle = topology.vertices_of(VertexKind.NIC) & (self.route_policy is not RoutePolicy.ALL)
+        idle[self.nics[1]] = False
+        return ~(topology.network_links & idle[topology.link_ends].any(axis=0))
 
     @cached_property
     def nic_legs(self) -> tuple[Routes, Routes]:

@@ -1,9 +1,8 @@
 """A schedule in compact form: the transfers of representative shards, and the group that gives the rest."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,89 +10,9 @@ from synth.model.arrays import Bools, Ints, ranges
 from synth.model.collective import NONE, Demand, Participants
 from synth.model.group_demand import GroupDemand
 from synth.model.routes import Routes
+from synth.model.staged import Staged
 from synth.model.symmetry import UNSOUND, Symmetry
-
-
-class Transfer(NamedTuple):
-    """`src` sends `chunks` chunks of a shard, from `first` on, and `dst` keeps or reduces them.
-
-    Every rank has its own copy of each chunk, which starts as its contribution if it has one.
-    A transfer reads what `src` held before the round. Reductions in one round apply in list order.
-    """
-
-    round: int
-    src: int
-    dst: int
-    owner: int
-    peer: int  # NONE unless the shard takes a path
-    first: int
-    chunks: int
-    reduce: bool
-    route: int = NONE  # an index into `Schedule.routes`, or NONE for the pair's own route
-
-
-_RANK_COLUMNS = ("src", "dst", "owner", "peer")
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class TransferTable(Sequence[Transfer]):
-    """Transfers as one array for each field of `Transfer`. A long schedule need never become tuples."""
-
-    round: Ints
-    src: Ints
-    dst: Ints
-    owner: Ints
-    peer: Ints
-    first: Ints
-    chunks: Ints
-    reduce: Ints
-    route: Ints
-
-    @staticmethod
-    def of(transfers: Sequence[Transfer]) -> "TransferTable":
-        if isinstance(transfers, TransferTable):
-            return transfers
-        columns = np.array(transfers, dtype=np.int64).reshape(-1, len(Transfer._fields)).T
-        return TransferTable(**dict(zip(Transfer._fields, columns, strict=True)))
-
-    @property
-    def columns(self) -> dict[str, Ints]:
-        return {name: getattr(self, name) for name in Transfer._fields}
-
-    @property
-    def ways(self) -> Ints:
-        """Three rows, which together say what a transfer loads: sender, receiver and route."""
-        return np.array([self.src, self.dst, self.route])
-
-    def take(self, index: Ints | Bools) -> "TransferTable":
-        return TransferTable(**{name: column[index] for name, column in self.columns.items()})
-
-    def repeated(self, times: int) -> "TransferTable":
-        """With each transfer so many times in a row."""
-        return self.take(np.repeat(np.arange(len(self)), times))
-
-    def relabelled(self, image: Callable[[Ints], Ints]) -> "TransferTable":
-        """`image` maps ranks, given as one row for each column that holds any, and keeps NONE."""
-        ranks = image(np.array([getattr(self, name) for name in _RANK_COLUMNS]))
-        return replace(self, **dict(zip(_RANK_COLUMNS, ranks, strict=True)))
-
-    def tobytes(self) -> bytes:
-        return b"".join(column.tobytes() for column in self.columns.values())
-
-    @cached_property
-    def _rows(self) -> tuple[Transfer, ...]:
-        return tuple(
-            map(Transfer._make, zip(*(each.tolist() for each in self.columns.values()), strict=True))
-        )
-
-    def __len__(self) -> int:
-        return len(self.round)
-
-    def __getitem__(self, index: Any) -> Any:
-        return self._rows[index]
-
-    def __iter__(self) -> Iterator[Transfer]:
-        return iter(self._rows)
+from synth.model.transfers import Transfer, TransferTable
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,7 +20,7 @@ class Schedule:
     """Each transfer also runs once under every other element of `symmetry`, with its ranks relabelled.
 
     Transfers are listed in the order in which links should carry them, and rounds never decrease.
-    `shares[r]` is the number of chunks in each shard that rank r owns.
+    `shares[r]` is the number of chunks in each shard that rank r owns. Stages may stand for the transfers.
     """
 
     demand: Demand
@@ -139,26 +58,53 @@ class Schedule:
         in_input, stride, in_output = self._layout[:, table.owner]
         return in_input + table.peer * stride + table.first, in_output + table.first
 
+    @property
+    def staged(self) -> Staged | None:
+        return self.transfers if isinstance(self.transfers, Staged) else None
+
     @cached_property
     def table(self) -> TransferTable:
-        return TransferTable.of(self.transfers)
+        return (
+            self.transfers.table if isinstance(self.transfers, Staged) else TransferTable.of(self.transfers)
+        )
+
+    @cached_property
+    def sent(self) -> TransferTable:
+        """The listed transfers or, for stages, a row for each message, which names no shard."""
+        if (staged := self.staged) is None:
+            return self.table
+        each = staged.messages
+        unnamed, zeros = np.full(len(each.src), NONE), np.zeros(len(each.src), dtype=np.int64)
+        return TransferTable(
+            round=each.stage[each.group],
+            src=each.src,
+            dst=each.dst,
+            owner=unnamed,
+            peer=unnamed,
+            first=zeros,
+            chunks=each.chunks,
+            reduce=each.reduces[each.group].astype(np.int64),
+            route=unnamed,
+        )
 
     @cached_property
     def pairs(self) -> tuple[Ints, Ints]:
-        """The sender and the receiver of each transfer's image that a representative sends."""
-        sender = self.symmetry.representative[self.table.src]
-        return sender, self.symmetry.act(self.table.dst, self.table.src, sender)
+        """For each row of `sent`, the sender and the receiver of the image that a representative sends."""
+        sender = self.symmetry.representative[self.sent.src]
+        return sender, self.symmetry.act(self.sent.dst, self.sent.src, sender)
 
     @cached_property
     def compressed(self) -> Bools:
-        """Whether each transfer travels compressed."""
+        """Whether each row of `sent` travels compressed."""
         if self.routes is None or self.routes.compression is None:
-            return np.zeros(len(self.transfers), dtype=bool)
+            return np.zeros(len(self.sent), dtype=bool)
         return np.append(self.routes.compression[0] > 0, False)[self.table.route]
 
     def expanded(self) -> "Schedule":
         """With every image listed, on the pairs' own routes, and uncompressed."""
         symmetry, count = self.symmetry, len(self.symmetry)
+        if self.staged is not None:
+            return self
 
         def images(ranks: Ints) -> Ints:
             return np.array(
@@ -182,10 +128,10 @@ class Schedule:
         images = self.table.take(end // 2).relabelled(partial(symmetry.act, source=ends[end], target=rank))
         return rank, end // 2, images
 
-    def transfers_of(self, rank: int) -> list[tuple[int, Transfer]]:
-        """As `transfers_at`, for one rank: each index with its image."""
-        _, index, images = self.transfers_at(np.array([rank]))
-        return list(zip(index.tolist(), images, strict=True))
+    def transfers_of(self, rank: int) -> TransferTable:
+        """As `transfers_at`, for one rank."""
+        staged = self.staged
+        return self.transfers_at(np.array([rank]))[2] if staged is None else staged.table_of(rank)
 
 
 def form_fault(schedule: Schedule) -> str | None:
@@ -206,6 +152,8 @@ def form_fault(schedule: Schedule) -> str | None:
         return "the shares do not cover the buffer"
     if (shares[symmetry.representative] != shares).any():
         return "the symmetry does not map the shards onto each other"
+    if schedule.staged is not None:
+        return schedule.staged.fault(demand, schedule.shares)
     table = schedule.table
     faults = {
         "is in an earlier round than the one before it": np.diff(table.round, prepend=0) < 0,

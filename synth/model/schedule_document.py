@@ -11,6 +11,7 @@ from synth.model.collective import NONE, Demand
 from synth.model.errors import InputError
 from synth.model.routes import Route, RoutePolicy, Routes
 from synth.model.schedule import Schedule, Transfer, TransferTable
+from synth.model.staged_document import read_staged, staged_document
 from synth.model.symmetry import Symmetry
 from synth.model.topology import Topology
 
@@ -28,9 +29,9 @@ def by_resource(entries: object, what: str, topology: Topology, resources: int) 
     """Read [key, number] pairs, where the key is that of `resource_key` for one of the first `resources`."""
     found = {}
     for entry in fields.sequence(entries, what):
-        key, value = _row(entry, what, 2)
+        key, value = fields.row(entry, what, 2)
         if isinstance(key, list):
-            src, dst = _integers(key, what, 2, 0, len(topology.vertices) - 1)
+            src, dst = fields.integers(key, what, 2, 0, len(topology.vertices) - 1)
             resource = topology.link_between.get((src, dst), resources)
         else:
             resource = len(topology.links) + fields.integer(key, what, 0, resources)
@@ -46,6 +47,8 @@ def symmetry_document(symmetry: Symmetry) -> dict[str, Any]:
 
 def schedule_document(schedule: Schedule, topology: Topology) -> dict[str, Any]:
     """Without its symmetry."""
+    if schedule.staged is not None:
+        return {"shares": schedule.shares} | staged_document(schedule.staged)
     document: dict[str, Any] = {
         "shares": schedule.shares,
         "transfers": {name: column.tolist() for name, column in schedule.table.columns.items()},
@@ -65,6 +68,10 @@ def schedule_document(schedule: Schedule, topology: Topology) -> dict[str, Any]:
 
 def schedule_fields(entry: object, keys: tuple[str, ...], route_policy: RoutePolicy) -> dict[str, Any]:
     """A schedule lists its routes if it chooses them, or if it needs more of them than the runtime's."""
+    if isinstance(entry, dict) and "size_bytes" in keys and entry.keys() & {"stages", "relays"}:
+        return fields.mapping(
+            entry, (*keys, "shares", *(("relays",) if "relays" in entry else ("layout", "stages")))
+        )
     listed = route_policy is RoutePolicy.ALL or (isinstance(entry, dict) and "routes" in entry)
     if not listed:
         return fields.mapping(entry, (*keys, "shares", "transfers"))
@@ -73,7 +80,11 @@ def schedule_fields(entry: object, keys: tuple[str, ...], route_policy: RoutePol
 
 
 def read_schedule(part: dict[str, Any], demand: Demand, symmetry: Symmetry, topology: Topology) -> Schedule:
-    shares = _integers(part["shares"], "shares", demand.ranks, 0, MAX_SHARD_CHUNKS)
+    shares = fields.integers(part["shares"], "shares", demand.ranks, 0, MAX_SHARD_CHUNKS)
+    if "transfers" not in part:
+        if symmetry.orders:
+            raise InputError("a staged schedule has no symmetry")
+        return Schedule(demand, shares, symmetry, read_staged(part, shares))
     route_count = len(fields.sequence(part.get("routes", []), "routes"))
     transfers = _transfers(part["transfers"], demand.ranks, route_count)
     routes = _routes(part, transfers, topology) if "routes" in part else None
@@ -83,10 +94,10 @@ def read_schedule(part: dict[str, Any], demand: Demand, symmetry: Symmetry, topo
 def read_symmetry(part: dict[str, Any], topology: Topology) -> Symmetry:
     ranks, vertices = topology.gpus, len(topology.vertices)
     listed = fields.sequence(part["generators"], "generators")
-    generators = tuple(_integers(entry, "generators", vertices, 0, vertices - 1) for entry in listed)
+    generators = tuple(fields.integers(entry, "generators", vertices, 0, vertices - 1) for entry in listed)
     if any(len(set(generator)) < vertices or max(generator[:ranks]) >= ranks for generator in generators):
         raise InputError("a generator is not a permutation that takes GPUs to GPUs")
-    orders = _integers(part["orders"], "orders", len(generators), 2, ranks)
+    orders = fields.integers(part["orders"], "orders", len(generators), 2, ranks)
     if sum(np.log2(orders)) > np.log2(ranks) + 1e-9:
         raise InputError("the symmetry has more elements than there are ranks")
     return Symmetry(ranks, generators, orders)
@@ -104,7 +115,7 @@ def _transfers(value: object, ranks: int, routes: int) -> TransferTable:
         "route": (0 if routes else NONE, routes - 1),
     }
     rows = {
-        name: _integers(columns[name], name, count, *limits.get(name, (0, ranks - 1)))
+        name: fields.integers(columns[name], name, count, *limits.get(name, (0, ranks - 1)))
         for name in Transfer._fields
     }
     return TransferTable(**{name: np.array(row, dtype=np.int64) for name, row in rows.items()})
@@ -112,7 +123,7 @@ def _transfers(value: object, ranks: int, routes: int) -> TransferTable:
 
 def _routes(part: dict[str, Any], transfers: TransferTable, topology: Topology) -> Routes:
     ends = {transfer.route: (transfer.src, transfer.dst) for transfer in transfers}
-    latencies = _row(part["route_latency_s"], "route_latency_s", len(part["routes"]))
+    latencies = fields.row(part["route_latency_s"], "route_latency_s", len(part["routes"]))
     found = []
     for index, (entries, latency_s) in enumerate(zip(part["routes"], latencies, strict=True)):
         if index not in ends:
@@ -125,29 +136,16 @@ def _routes(part: dict[str, Any], transfers: TransferTable, topology: Topology) 
     if "route_switches" not in part:
         return routes
     limits = (NONE, len(topology.vertices) - 1), (1, topology.gpus), (0, 1)
-    rows = zip(_row(part["route_switches"], "route_switches", len(limits)), limits, strict=True)
+    rows = zip(fields.row(part["route_switches"], "route_switches", len(limits)), limits, strict=True)
     return replace(
-        routes, switches=np.array([_integers(row, "route_switches", len(found), *ends) for row, ends in rows])
+        routes,
+        switches=np.array([fields.integers(row, "route_switches", len(found), *ends) for row, ends in rows]),
     )
 
 
 def _compression(value: object, routes: int, topology: Topology) -> Floats:
-    rows = (_row(row, "route_coding", routes) for row in _row(value, "route_coding", 3))
+    rows = (fields.row(row, "route_coding", routes) for row in fields.row(value, "route_coding", 3))
     compression = np.array([[fields.number(item, "route_coding") for item in row] for row in rows])
     if topology.codec is None or not np.isin(compression[0], (0, 1)).all():
         raise InputError("'route_coding' needs a codec in the topology, and a first row of 0 and 1")
     return compression
-
-
-def _row(value: object, what: str, length: int) -> list[Any]:
-    row = fields.sequence(value, what)
-    if len(row) != length:
-        raise InputError(f"'{what}' has a list of {len(row)} where {length} belong")
-    return row
-
-
-def _integers(value: object, what: str, length: int, low: int, high: int) -> tuple[int, ...]:
-    row = _row(value, what, length)
-    if set(map(type, row)) == {int} and low <= min(row) and max(row) <= high:
-        return tuple(row)
-    return tuple(fields.integer(item, what, low, high) for item in row)

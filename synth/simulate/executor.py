@@ -18,6 +18,8 @@ from synth.model.collective import NONE
 from synth.model.costs import memory_bytes_per_s
 from synth.model.errors import NoScheduleError
 from synth.model.group_demand import GroupDemand
+from synth.model.pair_loads import routes_for
+from synth.model.router import Router
 from synth.model.routes import Routes
 from synth.model.schedule import Schedule
 from synth.model.topology import Topology
@@ -85,7 +87,7 @@ def predict_executor(
     size_bytes: int,
     proof: Certificate,
     topology: Topology,
-    routes: Routes,
+    routes: Routes | Router,
     backend: Backend,
     *,
     serial: bool = False,
@@ -105,7 +107,10 @@ def predict_executor(
     """
     turns = defaultdict(list)
     for schedule in schedules:
-        machine, demand = RoutedTopology(topology, routes, schedule.symmetry), schedule.demand
+        machine, demand = (
+            RoutedTopology(topology, routes_for(schedule, routes), schedule.symmetry),
+            schedule.demand,
+        )
         name, size = (demand.name, demand.size_bytes) if isinstance(demand, GroupDemand) else ("", size_bytes)
         try:
             turns[name if serial else ""].append(_Call(schedule, size, proof, machine, slices))
@@ -141,8 +146,9 @@ class _Call:
         machine: RoutedTopology,
         slices: int | None,
     ) -> None:
-        schedule = regroup(plain) if len(plain.transfers) <= _MOST_REGROUPED else _by_depth(plain)
-        table, coded = schedule.table, schedule.compressed
+        quick = plain.staged is not None or len(plain.transfers) <= _MOST_REGROUPED
+        schedule = regroup(plain) if quick else _by_depth(plain)
+        table, coded = schedule.sent, schedule.compressed
         self.slices = slices or count_slices(schedule, size_bytes, proof)
         self.copies = not reduces(plain.demand)  # its own part, from the input to the output
         pairs, pair = distinct_columns(np.array(schedule.pairs))
@@ -152,8 +158,9 @@ class _Call:
 
         chunks = table.chunks * schedule.demand.relative_sizes(table.owner, table.peer)
         size = chunks * (size_bytes / schedule.chunks / self.slices)
-        posted = np.minimum(size / ALIGNMENT_BYTES, 1.0)  # cuts are aligned, so tiny chunks are often empty
-        alone = coded | (size > SHORT_MESSAGE_BYTES)
+        count = np.ones(len(size)) if schedule.staged is None else schedule.staged.messages.transfers
+        posted = np.minimum(size / ALIGNMENT_BYTES, count)  # cuts are aligned, so tiny chunks are often empty
+        alone = coded | (size / count > SHORT_MESSAGE_BYTES)
         wire_bytes, codec_s = size, np.zeros((2, len(size)))
         if proof.codec and schedule.routes is not None and coded.any():
             codec, calls = proof.codec, (schedule.routes.codec_loads[1:, table.route] > 0) & coded

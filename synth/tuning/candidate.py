@@ -21,6 +21,7 @@ from synth.simulate.connections import RoutedTopology
 from synth.simulate.event import EventSimulator
 from synth.simulate.fixed_step import FixedStepSimulator, Stream
 from synth.simulate.prediction import Prediction, Simulator
+from synth.simulate.staged import StagedSimulator
 from synth.simulate.traffic import Traffic
 from synth.solvers.proposal import Proposal
 from synth.solvers.transforms.codec_arcs import MIN_CALL_BYTES
@@ -52,7 +53,7 @@ class Candidate:
         """The smallest call for which it is fit. Only the compression of one collective sets one."""
         if isinstance(self.schedules[0].demand, GroupDemand):
             return 0
-        table, compressed = self.schedules[0].table, self.schedules[0].compressed
+        table, compressed = self.schedules[0].sent, self.schedules[0].compressed
         return (
             MIN_CALL_BYTES * self.schedule.chunks // int(table.chunks[compressed].max())
             if compressed.any()
@@ -87,6 +88,11 @@ class Candidate:
 
         The engine, the connections and the slices are the same for both.
         """
+        if laid.staged is not None:
+            staged = StagedSimulator(laid, machine)
+            return Candidate(
+                schedules=(laid,), channels=Channels(channels=1), simulator=staged, steps=staged.step_count
+            )
         copies, needs = len(own.symmetry) // len(laid.symmetry), machine.connection_needs(laid)
         channels = assign_channels(own, PLAN, _PLAN_POLICY, None if needs is None else needs[::copies])
         channel = np.repeat(channels.channel, copies)

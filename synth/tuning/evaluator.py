@@ -15,7 +15,9 @@ from synth.model.certificate import Certificate
 from synth.model.collective import Demand
 from synth.model.errors import NoScheduleError
 from synth.model.group_demand import GroupDemand
+from synth.model.pair_loads import routes_for
 from synth.model.program import Protocol
+from synth.model.router import Router
 from synth.model.routes import Routes
 from synth.model.schedule import Schedule
 from synth.model.targets import Target
@@ -42,7 +44,7 @@ class Evaluator:
         self.certificate, self.topology, self.routes = (
             variant.certificate,
             variant.certificate.topology,
-            variant.bound.routes,
+            variant.bound.route_source,
         )
         self.misfit: NoScheduleError | None = None  # why the last candidate could not be made
         self.work = 0  # steps lowered and messages simulated so far
@@ -57,7 +59,7 @@ class Evaluator:
 
     @cached_property
     def protocols(self) -> list[Protocol]:
-        safe = self.target.ll128 and _ll128_is_safe(self.bound.active)
+        safe = self.target.exports and self.target.ll128 and _ll128_is_safe(self.bound.active)
         return [protocol for protocol in self.target.protocols if safe or protocol.name != "LL128"]
 
     def protocols_at(self, size_bytes: int) -> list[Protocol]:
@@ -66,7 +68,9 @@ class Evaluator:
 
     def machine(self, schedule: Schedule) -> RoutedTopology:
         return RoutedTopology(
-            self.topology, self.routes if schedule.routes is None else schedule.routes, schedule.symmetry
+            self.topology,
+            routes_for(schedule, self.routes) if schedule.routes is None else schedule.routes,
+            schedule.symmetry,
         )
 
     def within_incast(self, schedules: Sequence[Schedule]) -> bool:
@@ -195,19 +199,19 @@ class Evaluator:
 
 def _content(schedule: Schedule) -> object:
     """Equal for two schedules only if they are the same."""
-    if schedule.routes is not None:
+    if schedule.routes is not None or schedule.staged is not None:
         return schedule
     return hashlib.blake2b(schedule.table.tobytes()).digest(), schedule.shares, schedule.symmetry
 
 
 def with_codec_calls(
-    schedule: Schedule, size_bytes: int, proof: Certificate, on: Topology, routes: Routes
+    schedule: Schedule, size_bytes: int, proof: Certificate, on: Topology, routes: Routes | Router
 ) -> Schedule:
     """Charged for the calls that the executor makes at this size. A workload's demand has its own."""
     if isinstance(schedule.demand, GroupDemand):
         size_bytes = schedule.demand.size_bytes
     slices = count_slices(regroup(schedule), size_bytes, proof)
-    return forwarding(schedule, on, routes, size_bytes / schedule.chunks / slices)
+    return forwarding(schedule, on, routes_for(schedule, routes), size_bytes / schedule.chunks / slices)
 
 
 def _ll128_is_safe(network: Network) -> bool:

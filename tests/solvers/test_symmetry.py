@@ -134,7 +134,7 @@ def test_the_verdict_is_that_of_the_expanded_schedule(collective):
     schedule, draw = plan.schedules[0].schedule, random.Random(0)
     assert len(schedule.symmetry) == 12
     assert not faults_of(schedule, plan.topology) and not faults_of(schedule.expanded(), plan.topology)
-    own = Counter(t for _, t in schedule.transfers_of(5))
+    own = Counter(schedule.transfers_of(5))
     assert own == Counter(t for t in schedule.expanded().transfers if 5 in (t.src, t.dst))
     for _ in range(8):
         transfers = list(schedule.transfers)

@@ -9,18 +9,20 @@ import numpy as np
 
 from synth.check.bounds.arborescence import cheapest_trees
 from synth.check.bounds.arc_costs import ArcCosts, with_switches
+from synth.check.bounds.partition import seconds_per_byte
 from synth.check.bounds.steiner_cuts import Into, listed_costs, searched_costs
 from synth.model.arrays import Floats
 from synth.model.certificate import Certificate, SteinerCuts
 from synth.model.collective import Participants, Phase
 from synth.model.diagnostics import Diagnostics
+from synth.model.router import Router
 from synth.model.routes import Routes
 from synth.model.workload import Call
 
 _TOLERANCE = 1e-7  # relative: far above rounding errors, and far below any figure that is printed
 
 
-def check_certificate(certificate: Certificate, routes: Routes, diagnostics: Diagnostics) -> None:
+def check_certificate(certificate: Certificate, routes: Routes | Router, diagnostics: Diagnostics) -> None:
     """The claim must be what the weights prove, so that an error on either side shows.
 
     Args:
@@ -64,10 +66,10 @@ def proven_bytes_per_s(certificate: Certificate, routes: Routes) -> float:
 class _Pricing:
     """The least that each call costs at the weights. One collective is a call of one byte on all ranks."""
 
-    def __init__(self, certificate: Certificate, routes: Routes) -> None:
-        self._certificate, self._routes = certificate.as_collective(), routes
+    def __init__(self, certificate: Certificate, source: Routes | Router) -> None:
+        self._certificate, self._source = certificate.as_collective(), source
         workload = self._certificate.workload
-        self._jobs = workload.job_ranks if workload and routes.listable else {}
+        self._jobs = workload.job_ranks if workload and self._routes.listable else {}
         self._cuts: dict[object, list[SteinerCuts]] = defaultdict(list)
         for cuts in certificate.cuts:
             self._cuts[cuts.job, cuts.phase, cuts.ranks, cuts.root].append(cuts)
@@ -79,10 +81,24 @@ class _Pricing:
         certificate, workload = self._certificate, self._certificate.workload
         if not certificate.weights.any():
             return math.inf
+        if certificate.partition:
+            source = self._source
+            router = (
+                source
+                if isinstance(source, Router)
+                else Router(certificate.topology, certificate.route_policy)
+            )
+            seconds = seconds_per_byte(certificate, router.usable_links)
+            return 1 / seconds if seconds > 0 else math.inf
         everyone = tuple(range(certificate.topology.gpus))
         calls = workload.calls if workload else [Call("", certificate.demand, everyone, 1)]
         seconds = sum(map(self._least_seconds, calls))
         return max(call.size_bytes for call in calls) / seconds if seconds > 0 else math.inf
+
+    @cached_property
+    def _routes(self) -> Routes:
+        source = self._source
+        return source.routes(self._certificate.symmetry) if isinstance(source, Router) else source
 
     @cached_property
     def _direct(self) -> ArcCosts:

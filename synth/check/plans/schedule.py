@@ -14,7 +14,9 @@ from synth.model.arrays import Floats, distinct_columns
 from synth.model.collective import NONE, Phase
 from synth.model.diagnostics import MALFORMED, Diagnostics
 from synth.model.errors import SynthError
+from synth.model.pair_loads import routes_for
 from synth.model.plan import Plan, group_demand
+from synth.model.router import Router
 from synth.model.routes import Routes
 from synth.model.schedule import Schedule, Transfer, form_fault
 from synth.model.topology import Topology
@@ -22,14 +24,14 @@ from synth.model.workload import Workload
 from synth.simulate.connections import RoutedTopology
 
 
-def check_plan(plan: Plan, routes: Routes, diagnostics: Diagnostics) -> None:
+def check_plan(plan: Plan, routes: Routes | Router, diagnostics: Diagnostics) -> None:
     check_certificate(plan.certificate, routes, diagnostics)
     schedules = [entry.schedule for entry in plan.schedules]
     loads = []
     for schedule in schedules:
         loads.append(check_schedule(schedule, plan.topology, routes, diagnostics))
         if schedule.routes is not None and MALFORMED not in diagnostics:
-            check_chosen_routes(schedule, plan.certificate, routes, diagnostics)
+            check_chosen_routes(schedule, plan.certificate, routes_for(schedule, routes), diagnostics)
             check_compression(schedule, plan.certificate, diagnostics)
         if plan.workload and MALFORMED not in diagnostics:
             _check_relays(schedule, plan.workload, diagnostics)
@@ -53,20 +55,21 @@ def _check_relays(schedule: Schedule, workload: Workload, diagnostics: Diagnosti
 
 
 def check_schedule(
-    schedule: Schedule, topology: Topology, routes: Routes, diagnostics: Diagnostics
+    schedule: Schedule, topology: Topology, routes: Routes | Router, diagnostics: Diagnostics
 ) -> Floats:
     """Returns the bytes on each resource for a byte of the buffer, or zeros if they cannot be told."""
-    shards = defaultdict(list)
-    for transfer in schedule.transfers:
-        shards[transfer.owner, transfer.peer].append(transfer)
-    if fault := form_fault(schedule):
+    if fault := form_fault(schedule):  # which is the whole test of stages
         diagnostics.add(MALFORMED, fault)
         return np.zeros(len(topology.capacity))
-    _check_tiling(schedule, list(shards), diagnostics)
-    for (owner, peer), transfers in shards.items():
-        _run_shard(schedule, owner, peer, transfers, diagnostics)
+    if schedule.staged is None:
+        shards = defaultdict(list)
+        for transfer in schedule.transfers:
+            shards[transfer.owner, transfer.peer].append(transfer)
+        _check_tiling(schedule, list(shards), diagnostics)
+        for (owner, peer), transfers in shards.items():
+            _run_shard(schedule, owner, peer, transfers, diagnostics)
     try:
-        return _load(schedule, topology, routes)
+        return _load(schedule, topology, routes_for(schedule, routes))
     except SynthError as error:
         diagnostics.add("no route", str(error))
         return np.zeros(len(topology.capacity))
@@ -130,7 +133,7 @@ def _run_shard(
 
 
 def _load(schedule: Schedule, topology: Topology, routes: Routes) -> Floats:
-    table, (pairs, pair) = schedule.table, distinct_columns(schedule.table.ways)
+    table, (pairs, pair) = schedule.sent, distinct_columns(schedule.sent.ways)
     machine = RoutedTopology(
         topology, routes if schedule.routes is None else schedule.routes, schedule.symmetry
     )

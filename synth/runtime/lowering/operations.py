@@ -156,7 +156,7 @@ def _listed(messages: dict[int, list[int]], chunks: range) -> tuple[int, ...]:
 class _Lowering:
     def __init__(self, schedule: Schedule, rank: int, lossy: bool) -> None:
         self.schedule, self.rank = schedule, rank
-        self.coded_routes = set(schedule.table.route[schedule.compressed].tolist())
+        self.coded_routes = set(schedule.sent.route[schedule.compressed].tolist())
         self.owner_rounds = (
             lossy and self.coded_routes and Phase.BROADCAST in schedule.demand.collective.phases
         )
@@ -164,7 +164,7 @@ class _Lowering:
         self.operations: list[Operation] = []
         self.slots: list[ShardName] = []
         self.calls: dict[int, Schedule] = {}
-        self.transfers = [transfer for _, transfer in schedule.transfers_of(rank)]
+        self.transfers = list(schedule.transfers_of(rank))
         self.shards = {key: self._shard(*key, ends_here=True) for key in self._results()}
         self.results = list(self.shards.values())
         self.touched: dict[tuple[int, int], range] = {}
@@ -177,7 +177,7 @@ class _Lowering:
             self.touched[key] = range(min(old.start, run.start), max(old.stop, run.stop))
 
     def run(self) -> Lowered:
-        rounds = sorted({transfer.round for transfer in self.schedule.transfers})
+        rounds = sorted(set(self.schedule.sent.round.tolist()))
         position = {number: index for index, number in enumerate(rounds)}
         for number, transfers in groupby(self.transfers, lambda transfer: transfer.round):
             self._round(position[number], list(transfers))

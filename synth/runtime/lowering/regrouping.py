@@ -22,10 +22,12 @@ class _History:
 
 
 def regroup(schedule: Schedule) -> Schedule:
-    """A schedule in which a round reads a chunk that it has already written is left as it is.
+    """A schedule in which a round reads a chunk that it has already written is left as it is, as are stages.
 
     Only compressed transfers keep their `route`.
     """
+    if schedule.staged is not None:
+        return schedule
     copies: dict[tuple[int, int, int, int], _History] = defaultdict(_History)
     moved = []
     for transfer, compressed in zip(

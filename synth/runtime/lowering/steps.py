@@ -87,7 +87,7 @@ def count_slices(schedule: Schedule, size_bytes: int, certificate: Certificate) 
     A step costs time on the host and in the codec, and headers on the slowest link that sets the bound.
     A call of `size_bytes` is taken to last as long as the bound, which for a workload is that of all calls.
     """
-    transfers = schedule.table
+    transfers = schedule.sent
     if not transfers:
         return 1
     fill_s = (len(set(transfers.round.tolist())) - 1) * certificate.time_s(size_bytes)

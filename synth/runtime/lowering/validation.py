@@ -20,7 +20,7 @@ def check_schedule(schedule: Schedule, compressed: bool = False) -> None:
         raise FaultyFileError("a route compresses, and the plan is not for compression")
     demand = schedule.demand
     owners, peers = (set(demand.members(who)) for who in (demand.collective.owners, demand.collective.peers))
-    for position, transfer in enumerate(schedule.transfers, start=1):
+    for position, transfer in enumerate(schedule.transfers if schedule.staged is None else (), start=1):
         foreign = transfer.peer != NONE and transfer.peer not in demand.group_of(transfer.owner)
         if transfer.owner not in owners or transfer.peer not in peers or foreign:
             raise FaultyFileError(f"transfer {position} names a shard that {demand.collective.name} lacks")
@@ -33,7 +33,9 @@ def check_schedule(schedule: Schedule, compressed: bool = False) -> None:
 def check_sums(schedule: Schedule, owner: int) -> None:
     """Run one owner's shard on random integers. Lowering finds a missing chunk, but not a missing term."""
     symmetry, demand = schedule.symmetry, schedule.demand
-    if not reduces(demand) or not schedule.shares[owner]:
+    if (
+        not reduces(demand) or not schedule.shares[owner] or schedule.staged is not None
+    ):  # whose test is exact
         return
     ours = schedule.table.take(
         symmetry.representative[schedule.table.owner] == symmetry.representative[owner]

@@ -1,0 +1,133 @@
+"""The stages on one rail: an allgather among its gateways, level by level from the top.
+
+Within a group, each chunk is first held by one gateway, and the groups below take equal turns at that.
+So a gateway receives every chunk once, and sends no more than that, however uneven the groups are.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from synth.model.arrays import Ints, cumcount, join
+from synth.model.group_stages import Blocks, Members, Stage
+
+
+class Holders(NamedTuple):
+    """Chunks divided among ranks."""
+
+    rank: Ints
+    start: Ints  # rising
+    chunks: Ints
+
+
+@dataclass(frozen=True, eq=False)
+class Core:
+    holders: Holders  # at the start
+    scatters: list[Stage]  # from a root
+    allgathers: list[Stage]  # from the lowest level up, which is the reverse of their order
+
+    def shifted(self, chunks: int) -> "Core":
+        """So much further along the line."""
+
+        def moved(stages: list[Stage]) -> list[Stage]:
+            return [
+                replace(each, blocks=each.blocks._replace(start=each.blocks.start + chunks))
+                for each in stages
+            ]
+
+        return Core(
+            self.holders._replace(start=self.holders.start + chunks),
+            moved(self.scatters),
+            moved(self.allgathers),
+        )
+
+
+def core_stages(gateways: Ints, groups: Ints, chunks: int, fan_out: int, root: int | None) -> Core:
+    """Spread so many chunks to all `gateways`, from where `Core.holders` has them.
+
+    Args:
+        gateways: Ranks.
+        groups: Levels by gateways. Data enters a group once.
+        chunks: Of the line.
+        fan_out: The most members of a group. Further levels divide larger ones.
+        root: The position of the gateway that has all chunks, if one does. Its group scatters them over the
+            rest of the next larger group, and so on up.
+    """
+    levels, stride = _nested(groups, len(gateways), fan_out), chunks + 1
+    if root is not None:
+        shell = (levels != levels[:, [root]]).sum(axis=0)  # the first level that holds it with the root
+        levels = np.where(np.arange(len(levels))[:, None] < shell, levels, len(gateways) + shell)
+    keys, rank, allgathers = (
+        levels[0] * stride,
+        gateways,
+        [],
+    )  # a group's holders, by where their chunks start
+    order = np.argsort(keys)
+    keys, rank = keys[order], rank[order]
+    for lower, upper in zip(levels, levels[1:], strict=False):
+        parent, child = np.unique(np.array([upper, lower]), axis=1)
+        parent_of = np.zeros(child.max() + 1, dtype=np.int64)
+        parent_of[child] = parent
+        segments = np.unique(parent_of[keys // stride] * stride + keys % stride)
+        group, start = np.divmod(segments, stride)
+        stop = np.where(np.diff(group, append=-1), chunks, np.roll(start, -1))
+        segment, each = join(group, parent)
+        member = rank[np.searchsorted(keys, child[each] * stride + start[segment], side="right") - 1]
+        count, turn = np.bincount(parent)[parent[each]], cumcount(parent)[each]
+        size = (stop[segment] + turn) // count - (start[segment] + turn) // count
+        first = start[segment] + (before := size.cumsum() - size) - before[np.searchsorted(segment, segment)]
+        shared, number = count > 1, np.cumsum(np.bincount(segment) > 1)[segment] - 1
+        sent = shared & (size > 0)
+        if sent.any():
+            blocks = Blocks(number[sent], member[sent], first[sent], size[sent])
+            allgathers.append(
+                Stage(reduces=False, blocks=blocks, members=Members(number[shared], member[shared]))
+            )
+        keys, rank = (group[segment] * stride + first)[size > 0], member[size > 0]
+    shells = [
+        Holders(rank[own], keys[own] % stride, np.diff(keys[own] % stride, append=chunks))
+        for own in (keys // stride == each for each in np.unique(keys // stride))
+    ]
+    scatters = [_scatter(inner, outer, chunks) for inner, outer in zip(shells, shells[1:], strict=False)]
+    return Core(shells[0], scatters, allgathers)
+
+
+def sends(src: Ints, dst: Ints, start: Ints, chunks: Ints) -> Stage:
+    """A stage whose groups are pairs."""
+    order = np.lexsort((start, dst, src))
+    src, dst = src[order], dst[order]
+    new = np.append(True, (np.diff(src) != 0) | (np.diff(dst) != 0))
+    blocks = Blocks(new.cumsum() - 1, src, start[order], chunks[order])
+    return Stage(reduces=False, blocks=blocks, members=Members(np.arange(new.sum()), dst[new]))
+
+
+def _scatter(src: Holders, dst: Holders, chunks: int) -> Stage:
+    start = np.union1d(src.start, dst.start)
+    ends = (each.rank[np.searchsorted(each.start, start, side="right") - 1] for each in (src, dst))
+    return sends(*ends, start, np.diff(start, append=chunks))
+
+
+def _nested(groups: Ints, count: int, fan_out: int) -> Ints:
+    """Levels by gateways, from each one alone to all together."""
+    levels = [np.arange(count)]
+    for upper in (*groups, np.zeros(count, dtype=np.int64)):
+        while True:
+            group, unit = np.unique(np.array([upper, levels[-1]]), axis=1)
+            units = np.bincount(group)[group]
+            if units.max() == 1:
+                break
+            left = math.ceil(math.log(units.max(), fan_out) - 1e-9)
+            sizes, size = np.unique(units, return_inverse=True)
+            parts = np.array([_parts(each, left, fan_out) for each in sizes.tolist()])[size]
+            joined = np.zeros(unit.max() + 1, dtype=np.int64)
+            joined[unit] = np.unique(group * count + cumcount(group) * parts // units, return_inverse=True)[1]
+            levels.append(joined[levels[-1]])
+    return np.array(levels)
+
+
+def _parts(units: int, levels: int, fan_out: int) -> int:
+    """Into how many groups the lowest of so many levels joins the units. Equal groups are preferred."""
+    least, most = -(-units // fan_out), fan_out ** (levels - 1)
+    return next((parts for parts in range(least, min(most, units) + 1) if units % parts == 0), least)

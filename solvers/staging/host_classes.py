@@ -1,0 +1,102 @@
+"""Hosts that are alike, link for link, form a *class*. A linear program then grows with the odd hosts."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from synth.model.arrays import Floats, Ints, Sparse, cumcount, distinct_columns, fingerprints
+from synth.model.collective import NONE
+from synth.solvers.staging.rails import Rails
+
+
+class HostClasses:
+    """A *row* is the resources that play one role in the hosts of a class, or one resource of the network.
+
+    A GPU's *place* in its host goes by its rail.
+
+    Args:
+        rails: The cluster.
+        marks: For each host, numbers that must be equal within a class.
+        unit_bytes_per_s: Loads are times, in units of a byte at this rate.
+    """
+
+    def __init__(self, rails: Rails, marks: Sequence[Ints], unit_bytes_per_s: float) -> None:
+        self.rails, host, hosts = rails, rails.host, rails.hosts
+        rail_of = np.full(len(host) + 1, len(rails.gateway))
+        rail_of[rails.gateway] = np.arange(len(rails.gateway))[:, None]
+        order, self.place = np.lexsort((rail_of[:-1], host)), np.empty(len(host), dtype=np.int64)
+        self.place[order] = cumcount(host[order])
+        self.places = int(self.place.max()) + 1
+        self.ranks = np.full((hosts, self.places), NONE)
+        """Hosts by places."""
+        self.ranks[host, self.place] = np.arange(len(host))
+
+        local, resource_host = rails.local_routes, rails.resource_host
+        self._local_loads = local.loads(rails.topology)
+        uses = [self._local_loads, *rails.ports]
+        port = (np.arange(len(rails.gateway))[:, None] * self.places + self.place[rails.gateway]).ravel()
+        users = [self.place[local.src] * self.places + self.place[local.dst], -1 - 2 * port, -2 - 2 * port]
+        role = fingerprints(
+            np.concatenate([each.column for each in uses]),
+            len(resource_host),
+            np.concatenate([user[each.row] for user, each in zip(users, uses, strict=True)]),
+            np.round(np.concatenate([each.value for each in uses]), 9),
+        )
+        private, rate = resource_host != NONE, np.unique(rails.capacity, return_inverse=True)[1]
+        looks = fingerprints(resource_host[private], hosts, role[private], rate[private])
+        self.of_host = distinct_columns(np.array([looks, rails.healthy, *marks]))[1]
+        self.first, self.size = np.unique(self.of_host, return_index=True, return_counts=True)[1:]
+        """Of each class: one of its hosts, and their number."""
+
+        owner = np.append(self.of_host, NONE)[resource_host]
+        rows, self._row = distinct_columns(
+            np.array([owner, np.where(private, role, np.arange(len(role))), rate])
+        )
+        self.row_class, _, self.row_rate = rows
+        self._time = unit_bytes_per_s / rails.capacity / np.bincount(self._row)[self._row]
+
+    def __len__(self) -> int:
+        return len(self.first)
+
+    def on_rows(self, loads: Sparse, times: Floats | Ints) -> Sparse:
+        """From bytes on resources to the mean time of each row, if each line of `loads` goes so many times."""
+        value = loads.value * self._time[loads.column] * times[loads.row]
+        return Sparse.of(loads.row, self._row[loads.column], value, loads.height, len(self.row_class))
+
+    @cached_property
+    def local_arcs(self) -> Ints:
+        """Classes by places by places: the line of `local_usage` from one to the other, or NONE."""
+        ranks = self.ranks[self.first]
+        src, dst = np.broadcast_arrays(ranks[:, :, None], ranks[:, None, :])
+        found = self.rails.local_routes.find(np.maximum(src, 0), np.maximum(dst, 0))
+        return np.where((src == NONE) | (dst == NONE), NONE, found)
+
+    @cached_property
+    def local_usage(self) -> Sparse:
+        """The routes within hosts by rows, if each host of the class takes its own."""
+        host = self.rails.host[self.rails.local_routes.src]
+        return self.on_rows(self._local_loads, self.size[self.of_host[host]])
+
+    @cached_property
+    def gateway(self) -> Ints:
+        """Rails by classes: the gateway's place, or NONE."""
+        return np.append(self.place, NONE)[self.rails.gateway[:, self.first]]
+
+    @cached_property
+    def port_usage(self) -> list[Sparse]:
+        """For a byte out of one gateway and for a byte in: rails by classes, as one axis, by rows."""
+        lines = (np.arange(len(self.gateway))[:, None] * self.rails.hosts + self.first).ravel()
+        return [self.on_rows(side.take(lines), np.ones(len(lines))) for side in self.rails.ports]
+
+    @cached_property
+    def next_place(self) -> Ints:
+        """Classes by places by places: the first step of the quickest way from one to the other."""
+        loads, time = self._local_loads, np.zeros(self._local_loads.height)
+        np.maximum.at(time, loads.row, loads.value / self.rails.capacity[loads.column])
+        cost = np.append(time + 1e-30, np.inf)[self.local_arcs]
+        step = np.where(self.local_arcs == NONE, NONE, np.arange(self.places))
+        for relay in range(self.places):
+            via = cost[:, :, relay, None] + cost[:, None, relay, :]
+            step, cost = np.where(via < cost, step[:, :, relay, None], step), np.minimum(cost, via)
+        return step

@@ -1,0 +1,155 @@
+"""The linear program that divides the buffer among lanes, and each lane among trees in each class of host.
+
+    minimise    T + BALANCE * (sum over kinds k of T[k]) + LEVEL_COST * (the mean levels of the trees)
+    subject to  load[r] <= T[kind of r] <= T                    for each row r
+                sum of the lanes' shares = 1
+                sum over its trees in a class = a lane's share  for each lane and class
+
+Times are in units of the bound. A *kind* is the healthy hosts' rows of one rate, or all rows of one odd
+class. The pipeline fills at the pace of every stage, so each kind is balanced, even where it has slack.
+An odd class gains nothing below the bound. Its own T[k] also gives every odd class prices in each round of
+column generation, where T alone would price only the worst.
+"""
+
+import logging
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from synth.model.arrays import Floats, Ints, distinct_columns
+from synth.model.collective import NONE
+from synth.solvers.backends.lp import LinearProgram
+from synth.solvers.baselines.cluster import NotApplicableError
+from synth.solvers.deadline import Deadline
+from synth.solvers.staging.host_trees import HostTrees, cheap_trees
+from synth.solvers.staging.lanes import Lanes
+
+log = logging.getLogger(__name__)
+
+import os
+
+BALANCE, LEVEL_COST = 0.03, float(os.environ.get("LC", 0.01))
+_MOST_ROUNDS, _PATIENCE, _LEAST_GAIN = 60, 4, 2e-4
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class HostTree:
+    lane: int
+    host_class: int
+    parent: Ints
+    level: Ints
+    usage: tuple[Ints, Floats] = field(repr=False)
+
+
+@dataclass(frozen=True, eq=False)
+class Shares:
+    """Parts of the buffer."""
+
+    lanes: Lanes
+    trees: dict[HostTree, float]
+    time: float  # of the busiest row
+
+
+class KindProgram:
+    """The objective's first two terms. Row r of the program is the classes' row r."""
+
+    def __init__(self, row_class: Ints, row_rate: Ints, healthy: np.ndarray) -> None:
+        self.program = program = LinearProgram()
+        odd = ~np.append(healthy, True)[row_class]
+        kinds, kind = distinct_columns(
+            np.array([odd, np.where(odd, row_class, 2 * row_rate + (row_class == NONE))])
+        )
+        for floor in odd.tolist():
+            program.add_row(high=float(floor))
+        limits = [program.add_row(high=-float(floor)) for floor in kinds[0].tolist()]
+        program.add_column([(limit, -1.0) for limit in limits], cost=1.0)
+        self.costs = [1.0]
+        for number, limit in enumerate(limits):
+            self.costs.append(BALANCE / (kinds[0].sum() if kinds[0, number] else 1))
+            rows = np.flatnonzero(kind == number).tolist()
+            program.add_column([(limit, 1.0), *((row, -1.0) for row in rows)], self.costs[-1])
+
+    def add_column(self, terms: list[tuple[int, float]], cost: float = 0.0) -> int:
+        self.costs.append(cost)
+        return self.program.add_column(terms, cost)
+
+
+def best_shares(lanes: Lanes, deadline: Deadline) -> Shares:
+    """A lane enters the program only once the prices show that it helps."""
+    return _Generation(lanes).run(deadline)
+
+
+class _Generation:
+    def __init__(self, lanes: Lanes) -> None:
+        self._lanes, classes = lanes, lanes.classes
+        self._master = KindProgram(classes.row_class, classes.row_rate, lanes.healthy | lanes.has_root)
+        self._total = self._master.program.add_row(low=1.0, high=1.0)
+        self._class_rows: dict[int, list[int]] = {}
+        self._columns: dict[HostTree, int] = {}
+        self._known: set[tuple[int, int, bytes]] = set()
+        odd = ~(lanes.healthy | lanes.has_root)
+        self._level_cost = LEVEL_COST / np.where(odd, odd.sum(), 1)
+
+    def run(self, deadline: Deadline) -> Shares:
+        lanes, rows, objectives = self._lanes, len(self._lanes.classes.row_class), list[float]()
+        if not lanes.all:
+            raise NotApplicableError("it needs a rail that serves the root")
+        trees = self._cheapest(np.zeros(rows))
+        usable = np.flatnonzero(np.isfinite(trees.cost).all(axis=1)).tolist()
+        for lane in {lanes.all[k].rail: k for k in reversed(usable)}.values():
+            self._add_lane(lane, trees)
+        if not usable:
+            raise NotApplicableError("it needs a way from a rail to every GPU")
+        while True:
+            values, duals = self._master.program.solve()
+            objectives.append(float(values @ self._master.costs))
+            log.debug("staged: %.4f of the bound's time, with %d trees", values[0], len(self._columns))
+            stalled = (
+                len(objectives) > _PATIENCE and objectives[-1 - _PATIENCE] - objectives[-1] < _LEAST_GAIN
+            )
+            if (
+                stalled
+                or len(objectives) == _MOST_ROUNDS
+                or deadline.passed()
+                or not self._add_cheaper(duals)
+            ):
+                used = {tree: float(values[k]) for tree, k in self._columns.items() if values[k] > 1e-9}
+                return Shares(lanes, used, float(values[0]))
+
+    def _cheapest(self, prices: Floats) -> HostTrees:
+        classes = self._lanes.classes
+        present = classes.ranks[classes.first] != NONE
+        return cheap_trees(*self._lanes.costs(prices), self._lanes.sources, present, self._level_cost)
+
+    def _add_cheaper(self, duals: Floats) -> bool:
+        prices = np.maximum(-duals[: len(self._lanes.classes.row_class)], 0.0)
+        trees, before = self._cheapest(prices), len(self._columns)
+        for lane, rows in self._class_rows.items():
+            for host_class in np.flatnonzero(trees.cost[lane] < duals[rows] - 1e-9).tolist():
+                self._add_tree(lane, host_class, trees)
+        cost = self._lanes.core_usage.row_sums(prices) + trees.cost.sum(axis=1)
+        helpful = [k for k in np.argsort(-cost).tolist() if cost[k] < duals[self._total] - 1e-9]
+        for lane in {self._lanes.all[k].rail: k for k in helpful if k not in self._class_rows}.values():
+            self._add_lane(lane, trees)
+        return len(self._columns) > before
+
+    def _add_lane(self, lane: int, trees: HostTrees) -> None:
+        rows = [self._master.program.add_row(low=0.0, high=0.0) for _ in trees.cost[lane]]
+        self._class_rows[lane], (usage,) = rows, self._lanes.core_usage.take(np.array([lane])).lists()
+        self._master.add_column([(self._total, 1.0), *((row, -1.0) for row in rows), *usage])
+        for host_class in range(len(rows)):
+            self._add_tree(lane, host_class, trees)
+
+    def _add_tree(self, lane: int, host_class: int, trees: HostTrees) -> None:
+        parent, level = trees.parent[lane, host_class].copy(), trees.level[lane, host_class].copy()
+        if (key := (lane, host_class, parent.tobytes())) not in self._known:
+            self._known.add(key)
+            usage = self._lanes.tree_usage(self._lanes.all[lane], host_class, parent)
+            terms = [
+                (self._class_rows[lane][host_class], 1.0),
+                *zip(*(each.tolist() for each in usage), strict=True),
+            ]
+            tree = HostTree(lane=lane, host_class=host_class, parent=parent, level=level, usage=usage)
+            self._columns[tree] = self._master.add_column(
+                terms, float(self._level_cost[host_class] * level.max())
+            )

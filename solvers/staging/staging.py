@@ -1,0 +1,99 @@
+"""Staged schedules for one collective on one cluster."""
+
+import logging
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from synth.model.certificate import Certificate
+from synth.model.collective import Demand, Participants, Phase
+from synth.model.router import Router
+from synth.model.routes import MAX_ROUTES
+from synth.model.schedule import Schedule
+from synth.solvers.baselines.cluster import NotApplicableError
+from synth.solvers.deadline import Deadline
+from synth.solvers.levels import Levels
+from synth.solvers.params import CLOSE_TO_BOUND
+from synth.solvers.staging.assembly import assembled, in_chunks, time_of
+from synth.solvers.staging.lanes import Lanes, Shape
+from synth.solvers.staging.rails import Rails
+from synth.solvers.staging.relays import RelayShares, relay_shares
+from synth.solvers.staging.shares import Shares, best_shares
+
+log = logging.getLogger(__name__)
+
+FAN_OUT = 8
+"""The most members of a group on a rail. One more level costs a hop, and one more peer a fence in each pass."""
+_MOST_HELPERS = 32  # of a patch
+
+
+class StagedRouting(NamedTuple):
+    schedule: Schedule
+    share: float  # the bound's time over that of the busiest row
+
+
+class Staging:
+    """The linear program's solution, which can be rounded to any number of chunks.
+
+    Raises:
+        NotApplicableError: If the machine or the collective has no stages.
+    """
+
+    def __init__(self, rails: Rails, demand: Demand, bound_bytes_per_s: float, deadline: Deadline) -> None:
+        collective, self._demand, self.rails = demand.collective, demand, rails
+        self._shares: Shares | RelayShares
+        if Phase.UNICAST not in collective.phases:
+            self._shares = _best_shape(rails, demand, bound_bytes_per_s, deadline)
+            self.share = 1 / self._shares.time
+        elif collective.owners is collective.peers is Participants.EVERY and demand.ranks**2 <= MAX_ROUTES:
+            self._shares = relay_shares(rails, demand, bound_bytes_per_s)
+            self.share = 1 / max(self._shares.time(self._shares.shares), 1.0)
+        else:
+            raise NotApplicableError("it serves alltoall on up to 1,024 GPUs, and neither gather nor scatter")
+
+    @staticmethod
+    def of(router: Router, bound: Certificate, deadline: Deadline, levels: Levels | None = None) -> "Staging":
+        rails = Rails(router, levels or Levels.of(router.topology))
+        return Staging(rails, bound.demand, bound.bytes_per_s, deadline)
+
+    def rounded(self, counts: Sequence[int], outward: bool = False) -> StagedRouting:
+        """With the first of the rising counts that loses next to nothing, or else the best.
+
+        A count is of the chunks in a shard, or in a buffer that has no equal shards. If `outward`, the
+        schedule has only the stages that copy, from which a reduction's follow.
+        """
+        best: tuple[float, Callable[[], Schedule]] | None = None
+        for count in counts:
+            found = self._attempt(count, outward)
+            best = found if best is None or found[0] > best[0] else best
+            if best[0] >= self.share * (1 + CLOSE_TO_BOUND) / 2:
+                break
+        assert best
+        return StagedRouting(best[1](), best[0])
+
+    def _attempt(self, count: int, outward: bool) -> tuple[float, Callable[[], Schedule]]:
+        shares = self._shares
+        if isinstance(shares, RelayShares):
+            chunks = shares.in_chunks(count)
+            return 1 / max(shares.time(chunks), 1.0), lambda: shares.schedule(chunks)
+        counts = in_chunks(shares, count * self._demand.parts)
+        return 1 / time_of(shares.lanes, counts), lambda: assembled(shares.lanes, counts, outward)
+
+
+def _best_shape(rails: Rails, demand: Demand, bound_bytes_per_s: float, deadline: Deadline) -> Shares:
+    """Levels spare the uplinks, and so do near helpers. Without levels, hosts are loaded most evenly."""
+    transport = rails.topology.transport
+    senders = transport.incast if transport and transport.incast else None
+    choices = [(True, False)]
+    if len(rails.groups):
+        choices += [(True, True)] * (not rails.healthy.all()) + [(False, False)]
+    found: list[Shares] = []
+    for by_level, near_helpers in choices:
+        fan_out, most_helpers = (2, 1) if senders and senders < _MOST_HELPERS else (FAN_OUT, _MOST_HELPERS)
+        shape = Shape(
+            by_level=by_level, near_helpers=near_helpers, fan_out=fan_out, most_helpers=most_helpers
+        )
+        found.append(best_shares(Lanes(rails, demand, shape, bound_bytes_per_s), deadline))
+        log.debug("staged: %s reaches %.2f%% of the bound", shape, 100 / found[-1].time)
+        if found[-1].time * CLOSE_TO_BOUND <= 1 or deadline.passed():
+            break
+    return min(found, key=lambda each: each.time)
