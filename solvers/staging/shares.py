@@ -26,9 +26,7 @@ from synth.solvers.staging.lanes import Lanes
 
 log = logging.getLogger(__name__)
 
-import os
-
-BALANCE, LEVEL_COST = 0.03, float(os.environ.get("LC", 0.01))
+BALANCE, LEVEL_COST = 0.03, 0.01
 _MOST_ROUNDS, _PATIENCE, _LEAST_GAIN = 60, 4, 2e-4
 
 

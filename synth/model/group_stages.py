@@ -158,7 +158,7 @@ class GroupStages(Staged):
         return np.array(np.divmod(np.concatenate(found), groups))
 
     def table_of(self, rank: int | None) -> TransferTable:
-        """Where nothing is reduced, an owner is not sent its own chunks."""
+        """In an allgather, an owner is not sent its own chunks."""
         sends, layout = self._sends, self.layout
         if rank is not None:
             own = (sends.src == rank) | (sends.dst == rank)
@@ -179,7 +179,7 @@ class GroupStages(Staged):
             reduce=reduces[self._stage[group]],
             route=np.full(len(run), NONE),
         )
-        return table if reduces.any() else table.take(table.dst != table.owner)
+        return table if reduces.any() or len(layout.owner) == 1 else table.take(table.dst != table.owner)
 
     def outline(self) -> list[str]:
         return [
