@@ -42,6 +42,11 @@ class LinearProgram:
         self._columns.append(column)
         return len(self._columns) - 1
 
+    def drop(self, columns: Iterable[int]) -> None:
+        """Hold them at zero from now on."""
+        for column in columns:
+            self._columns[column].SetUb(0.0)
+
     def solve(self) -> tuple[Floats, Floats]:
         """The value of each column, and each row's dual: how the optimum grows with its limit."""
         afresh = self._new_parameters()

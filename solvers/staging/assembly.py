@@ -62,7 +62,7 @@ def assembled(lanes: Lanes, counts: dict[HostTree, int], only_outward: bool) -> 
     cores = {lane: lanes.core(lanes.all[lane], chunks[lane]).shifted(start) for lane, start in starts}
     rooted, early, late, patches = _host_stages(lanes, counts, cores)
     total, across = chunks.total(), _side_by_side([core.allgathers for core in cores.values()])[::-1]
-    fed = patch_stages(lanes.rails, patches, total / len(lanes.rails.gateway), lanes.shape.most_helpers)
+    fed = patch_stages(lanes.rails, patches, total * len(demand.collective.phases) / len(lanes.rails.gateway), lanes.shape.most_helpers)
     scatters = _side_by_side([core.scatters for core in cores.values()])
     outward = [*rooted, *scatters, *across, *fed.from_holders, *fed.to_relays, *fed.from_relays]
     outward += [*early, *fed.after_trees, *late]

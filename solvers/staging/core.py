@@ -44,21 +44,20 @@ class Core:
         )
 
 
-def core_stages(gateways: Ints, groups: Ints, chunks: int, fan_out: int, root: int | None) -> Core:
+def core_stages(gateways: Ints, levels: Ints, chunks: int, root: int | None) -> Core:
     """Spread so many chunks to all `gateways`, from where `Core.holders` has them.
 
     Args:
         gateways: Ranks.
-        groups: Levels by gateways. Data enters a group once.
+        levels: Levels by gateways, as `nested` gives them. Data enters a group once.
         chunks: Of the line.
-        fan_out: The most members of a group. Further levels divide larger ones.
         root: The position of the gateway that has all chunks, if one does. Its group scatters them over the
             rest of the next larger group, and so on up.
     """
-    levels, stride = _nested(groups, len(gateways), fan_out), chunks + 1
+    stride = chunks + 1
     if root is not None:
         shell = (levels != levels[:, [root]]).sum(axis=0)  # the first level that holds it with the root
-        levels = np.where(np.arange(len(levels))[:, None] < shell, levels, len(gateways) + shell)
+        levels = np.where(np.arange(len(levels))[:, None] < shell, levels, levels.max() + 1 + shell)
     keys, rank, allgathers = (
         levels[0] * stride,
         gateways,
@@ -109,8 +108,8 @@ def _scatter(src: Holders, dst: Holders, chunks: int) -> Stage:
     return sends(*ends, start, np.diff(start, append=chunks))
 
 
-def _nested(groups: Ints, count: int, fan_out: int) -> Ints:
-    """Levels by gateways, from each one alone to all together."""
+def nested(groups: Ints, count: int, fan_out: int) -> Ints:
+    """Levels by hosts, from each alone to all together: the `groups`, and more where those pass `fan_out`."""
     levels = [np.arange(count)]
     for upper in (*groups, np.zeros(count, dtype=np.int64)):
         while True:

@@ -14,7 +14,7 @@ import numpy as np
 
 from synth.model.arrays import Bools, Floats, Ints, Sparse
 from synth.model.collective import NONE, Demand, Phase
-from synth.solvers.staging.core import Core, core_stages
+from synth.solvers.staging.core import Core, core_stages, nested
 from synth.solvers.staging.host_classes import HostClasses
 from synth.solvers.staging.rails import Rails
 
@@ -51,6 +51,8 @@ class Lanes:
         self.has_root, self._leaf = has_root[classes.first], leaf[classes.first]
         self.healthy = rails.healthy[classes.first] & ~self.has_root
         self.all = self._choices()
+        # All cores are grouped alike, so that a gateway has the same peers in each.
+        self._levels = nested(rails.groups[: None if shape.by_level else 0], rails.hosts, shape.fan_out)
         self._sent: dict[tuple[bytes, int], float] = {}
 
     def _choices(self) -> list[Lane]:
@@ -74,8 +76,7 @@ class Lanes:
     def core(self, lane: Lane, chunks: int) -> Core:
         rails, hosts = self.rails, np.flatnonzero(lane.core[self.classes.of_host])
         root = None if self.demand.root is None else int(np.searchsorted(hosts, rails.host[self.demand.root]))
-        groups = rails.groups[: None if self.shape.by_level else 0, hosts]
-        return core_stages(rails.gateway[lane.rail, hosts], groups, chunks, self.shape.fan_out, root)
+        return core_stages(rails.gateway[lane.rail, hosts], self._levels[:, hosts], chunks, root)
 
     def unevenness(self, lane: Lane, chunks: int) -> float:
         """How many times as much the busiest gateway sends with so few chunks as with very many."""

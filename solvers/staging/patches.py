@@ -38,8 +38,8 @@ class PatchStages(NamedTuple):
     after_trees: list[Stage]
 
 
-def patch_stages(rails: Rails, patches: list[Patch], lane_chunks: float, most_helpers: int) -> PatchStages:
-    """Each run goes to the helpers whose gateways have had the least of the patches."""
+def patch_stages(rails: Rails, patches: list[Patch], port_chunks: float, most_helpers: int) -> PatchStages:
+    """Each run goes to the helpers whose gateways have had the least. Each sends about `port_chunks` anyway."""
     load, rows = np.zeros(len(rails.host)), PatchStages([], [], [], [])._asdict()
     relayed: dict[int, list[range]] = defaultdict(list)  # a relay has room for one partial sum of a chunk
     on_rail = (
@@ -51,7 +51,7 @@ def patch_stages(rails: Rails, patches: list[Patch], lane_chunks: float, most_he
         gateway, held = rails.gateway[patch.rail], patch.holders
         # Where patches are many, each helper takes several, so they need not be cut as finely.
         quantum = max(
-            lane_chunks / _HELPERS_PER_LANE,
+            port_chunks / _HELPERS_PER_LANE,
             on_rail[patch.rail] / patch.helpers.sum() / 4,
             sum(map(len, patch.runs)) / most_helpers,
         )

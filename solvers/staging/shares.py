@@ -7,11 +7,12 @@
 
 Times are in units of the bound. A *kind* is the healthy hosts' rows of one rate, or all rows of one odd
 class. The pipeline fills at the pace of every stage, so each kind is balanced, even where it has slack.
-An odd class gains nothing below the bound. Its own T[k] also gives every odd class prices in each round of
+An odd class gains nothing below ODD_SHARE. Its own T[k] also gives every odd class prices in each round of
 column generation, where T alone would price only the worst.
 """
 
 import logging
+from collections import Counter
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -27,6 +28,8 @@ from synth.solvers.staging.lanes import Lanes
 log = logging.getLogger(__name__)
 
 BALANCE, LEVEL_COST = 0.03, 0.01
+ODD_SHARE = 0.85  # of the bound's time. A link that serves one stage is idle while the others fill and drain
+HOP_GAIN, LANE_GAIN = 0.005, 0.003  # that a further hop in the hosts must bring, and second lanes on the rails
 _MOST_ROUNDS, _PATIENCE, _LEAST_GAIN = 60, 4, 2e-4
 
 
@@ -36,6 +39,7 @@ class HostTree:
     host_class: int
     parent: Ints
     level: Ints
+    most_hops: int  # that trees were allowed when this one was found
     usage: tuple[Ints, Floats] = field(repr=False)
 
 
@@ -58,8 +62,8 @@ class KindProgram:
             np.array([odd, np.where(odd, row_class, 2 * row_rate + (row_class == NONE))])
         )
         for floor in odd.tolist():
-            program.add_row(high=float(floor))
-        limits = [program.add_row(high=-float(floor)) for floor in kinds[0].tolist()]
+            program.add_row(high=ODD_SHARE * floor)
+        limits = [program.add_row(high=-ODD_SHARE * floor) for floor in kinds[0].tolist()]
         program.add_column([(limit, -1.0) for limit in limits], cost=1.0)
         self.costs = [1.0]
         for number, limit in enumerate(limits):
@@ -84,40 +88,70 @@ class _Generation:
         self._total = self._master.program.add_row(low=1.0, high=1.0)
         self._class_rows: dict[int, list[int]] = {}
         self._columns: dict[HostTree, int] = {}
+        self._most_hops = 1
         self._known: set[tuple[int, int, bytes]] = set()
         odd = ~(lanes.healthy | lanes.has_root)
         self._level_cost = LEVEL_COST / np.where(odd, odd.sum(), 1)
 
     def run(self, deadline: Deadline) -> Shares:
-        lanes, rows, objectives = self._lanes, len(self._lanes.classes.row_class), list[float]()
-        if not lanes.all:
+        """A level costs the pipeline the same however little takes it, so trees get deeper only for a gain."""
+        if not self._lanes.all:
             raise NotApplicableError("it needs a rail that serves the root")
-        trees = self._cheapest(np.zeros(rows))
-        usable = np.flatnonzero(np.isfinite(trees.cost).all(axis=1)).tolist()
-        for lane in {lanes.all[k].rail: k for k in reversed(usable)}.values():
-            self._add_lane(lane, trees)
-        if not usable:
+        best: Shares | None = None
+        for self._most_hops in range(1, self._lanes.classes.places + 1):
+            if self._columns or self._start():
+                found = self._generate(deadline)
+                if best and found.time * (1 + HOP_GAIN) > best.time:
+                    break
+                if (best := found).time <= 1 + HOP_GAIN or deadline.passed():
+                    break
+        if best is None:
             raise NotApplicableError("it needs a way from a rail to every GPU")
+        return self._pruned(best)
+
+    def _start(self) -> bool:
+        """With each rail's largest core."""
+        trees = self._cheapest(np.zeros(len(self._lanes.classes.row_class)))
+        usable = np.flatnonzero(np.isfinite(trees.cost).all(axis=1)).tolist()
+        for lane in {self._lanes.all[k].rail: k for k in reversed(usable)}.values():
+            self._add_lane(lane, trees)
+        return bool(usable)
+
+    def _generate(self, deadline: Deadline) -> Shares:
+        objectives = list[float]()
         while True:
             values, duals = self._master.program.solve()
             objectives.append(float(values @ self._master.costs))
             log.debug("staged: %.4f of the bound's time, with %d trees", values[0], len(self._columns))
-            stalled = (
-                len(objectives) > _PATIENCE and objectives[-1 - _PATIENCE] - objectives[-1] < _LEAST_GAIN
-            )
-            if (
-                stalled
-                or len(objectives) == _MOST_ROUNDS
-                or deadline.passed()
-                or not self._add_cheaper(duals)
-            ):
-                used = {tree: float(values[k]) for tree, k in self._columns.items() if values[k] > 1e-9}
-                return Shares(lanes, used, float(values[0]))
+            stalled = len(objectives) > _PATIENCE and objectives[-1 - _PATIENCE] - objectives[-1] < _LEAST_GAIN
+            if stalled or len(objectives) == _MOST_ROUNDS or deadline.passed() or not self._add_cheaper(duals):
+                return self._shares(values)
+
+    def _shares(self, values: Floats) -> Shares:
+        used = {tree: float(values[k]) for tree, k in self._columns.items() if values[k] > 1e-9}
+        return Shares(self._lanes, used, float(values[0]))
+
+    def _pruned(self, full: Shares) -> Shares:
+        """Each lane costs every gateway on its rail further peers. The smallest go while little is lost."""
+        program, best = self._master.program, full
+        program.drop(k for tree, k in self._columns.items() if tree.most_hops > max(each.most_hops for each in full.trees))
+        while True:
+            volumes = Counter[int]()
+            for tree, share in best.trees.items():
+                volumes[tree.lane] += share
+            rails = Counter(self._lanes.all[lane].rail for lane in volumes)
+            if not (spare := [lane for lane in volumes if rails[self._lanes.all[lane].rail] > 1]):
+                return best
+            del volumes[min(spare, key=volumes.__getitem__)]
+            program.drop(k for tree, k in self._columns.items() if tree.lane not in volumes)
+            if (found := self._shares(program.solve()[0])).time > full.time * (1 + LANE_GAIN):
+                return best
+            best = found
 
     def _cheapest(self, prices: Floats) -> HostTrees:
         classes = self._lanes.classes
         present = classes.ranks[classes.first] != NONE
-        return cheap_trees(*self._lanes.costs(prices), self._lanes.sources, present, self._level_cost)
+        return cheap_trees(*self._lanes.costs(prices), self._lanes.sources, present, self._level_cost, self._most_hops)
 
     def _add_cheaper(self, duals: Floats) -> bool:
         prices = np.maximum(-duals[: len(self._lanes.classes.row_class)], 0.0)
@@ -147,7 +181,7 @@ class _Generation:
                 (self._class_rows[lane][host_class], 1.0),
                 *zip(*(each.tolist() for each in usage), strict=True),
             ]
-            tree = HostTree(lane=lane, host_class=host_class, parent=parent, level=level, usage=usage)
+            tree = HostTree(lane=lane, host_class=host_class, parent=parent, level=level, most_hops=self._most_hops, usage=usage)
             self._columns[tree] = self._master.add_column(
                 terms, float(self._level_cost[host_class] * level.max())
             )

@@ -85,25 +85,34 @@ class _Pacing:
             longest = float((size / channels).max())
             least = math.ceil(longest / self.protocol.payload_bytes)
             most = max(least, min(_MOST_PASSES, longest / _LEAST_MESSAGE_BYTES))
+            fenced = self._link_s / (self.flows.sends.column_sums(channels).max() * self._fence_s or math.inf)
+            tried = np.geomspace(least, most, 1 + int(2 * math.log2(most / least))).round()
             own: list[Paces] = []
-            for passes in np.unique(
-                np.geomspace(least, most, 1 + int(2 * math.log2(most / least))).round()
-            ).tolist():
+            for passes in np.unique(np.append(tried, np.clip(int(fenced) or most, least, int(most)))).tolist():
                 own.append(self._paces(channels, passes))
-                if len(own) > 2 and own[-3].estimate_s < min(own[-2].estimate_s, own[-1].estimate_s):
+                if len(own) > 3 and own[-4].estimate_s < min(each.estimate_s for each in own[-3:]):
                     break
             offers.append(min(own, key=lambda each: each.estimate_s))
         return min(offers, key=lambda each: each.estimate_s)
 
+    @property
+    def _fence_s(self) -> float:
+        return self.protocol.slices * self.costs.fence_s
+
     def _channel_choices(self) -> list[Floats]:
-        """The flows that would keep one connection busy the longest get further ones, while blocks last."""
+        """In proportion to the time for which a flow would keep one connection busy, while blocks last.
+
+        That is measured against the flow with the most messages, so an odd host does not starve the rest.
+        """
         flows, window = self.flows, self.protocol.payload_bytes
         need = flows.chunks * np.maximum(1 / self.costs.block_bytes_per_s, flows.latency_s / window)
+        usual = need[(need * np.bincount(flows.of_message)).argmax()]
         choices = [np.ones(len(need))]
         budget = max(_MOST_BLOCKS, 2 * flows.ends.column_sums(choices[0]).max())
-        for most in (2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 256):
-            channels = np.minimum(np.ceil(need / need.max() * most - 1e-9), _MOST_CHANNELS)
-            if flows.ends.column_sums(channels).max() > budget:
+        enough = np.ceil(need * self.chunk_bytes * (1 + flows.reduces) / (self._link_s or math.inf))
+        for most in (1, 2, 3, 4, 6, 8, 12, 16, 24, _MOST_CHANNELS):
+            channels = np.clip(np.ceil(need / usual * most - 1e-9), 1, np.clip(enough, most, _MOST_CHANNELS))
+            if most > 1 and flows.ends.column_sums(channels).max() > budget:
                 break
             choices.append(channels)
         return choices
@@ -132,7 +141,7 @@ class _Pacing:
     def _paces(self, channels: Floats, passes: float) -> Paces:
         flows, costs, protocol = self.flows, self.costs, self.protocol
         size = flows.chunks * self.chunk_bytes / channels / passes
-        slices_s, fence_s = protocol.slices * costs.slice_s, protocol.slices * costs.fence_s
+        slices_s, fence_s = protocol.slices * costs.slice_s, self._fence_s
         send_s = np.maximum(
             size / costs.send_bytes_per_s, flows.alone_s * self.chunk_bytes / channels / passes
         )
