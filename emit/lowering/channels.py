@@ -37,7 +37,6 @@ class ChannelPolicy:
     by_stage: bool = False  # give each consecutive transfers, which suits many passes, or else take turns
     merge: bool = False  # send neighbouring shards that leave together as one message
     phases_apart: bool = False  # so that the next pass's reduction need not wait for this pass's broadcast
-    rounds_apart: bool = False  # likewise for every stage, if the rounds are a few stages
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -81,7 +80,7 @@ def assign_channels(
     symmetry, table = schedule.symmetry, schedule.table
     (sender, peer), receiver = schedule.pairs, symmetry.representative[table.dst]
     apart = policy.phases_apart and target.max_channels > 1 and len(schedule.demand.collective.phases) > 1
-    first = first_alike(sender, peer, table.route, table.reduce & apart, table.round * policy.rounds_apart)
+    first = first_alike(sender, peer, table.route, table.reduce & apart)
     order, (firsts, counts) = np.argsort(first, kind="stable"), np.unique(first, return_counts=True)
 
     most = min(_MOST_CONNECTIONS, target.max_channels // 2 if apart else target.max_channels)

@@ -95,11 +95,11 @@ METHODS = (
     ),
     Method(
         name="staged",
-        goal=Goal.BANDWIDTH,
-        description="The same stages' trees or paths, for a runtime's file.",
-        needs=(_COLLECTIVE, _FILES),
+        goal=Goal.STAGED,
+        description="The same stages chunk by chunk, for a runtime's file.",
+        needs=(_COLLECTIVE, _FILES, _TREES, _UNCOMPRESSED),
         by_default=staged.lacks_symmetry,
-        propose=staged.as_columns,
+        propose=staged.as_chunks,
     ),
     Method(
         name="switch-trees",

@@ -3,13 +3,21 @@
 import logging
 from collections.abc import Iterator
 
+from synth.model.pair_loads import PairLoads
 from synth.model.schedule_document import MAX_SHARD_CHUNKS as MAX_CHUNKS
-from synth.model.symmetry import Symmetry
-from synth.solvers.params import BANDWIDTH_SIZE_BYTES, FEW_OWNERS, MAX_SHARD_CHUNKS, STAGED_SHARE
+from synth.solvers.baselines.cluster import NotApplicableError
+from synth.solvers.params import (
+    BANDWIDTH_SIZE_BYTES,
+    FEW_OWNERS,
+    MAX_ROUTED_TRANSFERS,
+    MAX_SHARD_CHUNKS,
+    MIN_GAIN,
+    STAGED_SHARE,
+)
 from synth.solvers.proposal import Proposal
 from synth.solvers.routing.instance import Instance
-from synth.solvers.staging.columns import as_routing
-from synth.solvers.staging.staging import Staging
+from synth.solvers.staging.by_chunk import chunk_by_chunk
+from synth.solvers.staging.staging import StagedRouting, Staging
 
 log = logging.getLogger(__name__)
 
@@ -31,8 +39,11 @@ def as_stages(instance: Instance, size_bytes: int) -> Iterator[Proposal]:
     yield Proposal(schedules=(schedule,), share=share, meets_aim=enough, kept=None)
 
 
-def as_columns(instance: Instance, size_bytes: int) -> Iterator[Proposal]:
-    yield from instance.once(_columns, _most_chunks(instance, size_bytes))
+def as_chunks(instance: Instance, size_bytes: int) -> Iterator[Proposal]:
+    """For a runtime's file, where the links are to be filled."""
+    if size_bytes >= BANDWIDTH_SIZE_BYTES or instance.forced:
+        schedule, share = instance.once(_for_files, _most_chunks(instance, size_bytes))
+        yield Proposal(schedules=(schedule,), share=share, kept=None)
 
 
 def _most_chunks(instance: Instance, size_bytes: int) -> int:
@@ -48,7 +59,7 @@ def _staging(instance: Instance) -> Staging:
         return bound.staging or Staging.of(bound.router, bound.base or bound.certificate, instance.deadline)
 
 
-def _rounded(instance: Instance, most: int) -> tuple:
+def _rounded(instance: Instance, most: int) -> StagedRouting:
     staging, demand = instance.once(_staging), instance.problem.demand
     if demand.collective.sharded:
         counts = sorted({*instance.counts(most), *range(1, min(most, 8) + 1)})
@@ -58,15 +69,19 @@ def _rounded(instance: Instance, most: int) -> tuple:
         return staging.rounded(counts)
 
 
-def _columns(instance: Instance, most: int) -> list[Proposal]:
-    import os
-
-    staging, ranks = instance.once(_staging), instance.problem.demand.ranks
-    counts = [int(os.environ["CNT"])] if "CNT" in os.environ else instance.counts(most)
-    outward, share = staging.rounded(counts, outward=True)
-    routing = as_routing(outward, instance.variant.bound.network)
-    if not instance.fits(routing):
-        return []
-    return [
-        Proposal(routings=(routing,), symmetry=Symmetry(ranks), share=share, meets_aim=share >= STAGED_SHARE)
-    ]
+def _for_files(instance: Instance, most: int) -> StagedRouting:
+    """With the fewest chunks that come close. So few of them load the hosts of a class unevenly."""
+    staging, demand, bound = instance.once(_staging), instance.problem.demand, instance.variant.bound
+    per_chunk = demand.parts * (demand.ranks - 1) * len(demand.collective.phases)
+    best = None
+    for count in instance.counts(max(1, min(most, MAX_ROUTED_TRANSFERS // per_chunk))):
+        if count * demand.parts >= len(staging.rails.gateway):
+            schedule = staging.rounded([count]).schedule
+            time_s = PairLoads.of(schedule).time_s(bound.routes, instance.problem.topology)
+            if (share := bound.certificate.time_s(1) / time_s) > (best.share if best else 0) + MIN_GAIN:
+                best = StagedRouting(schedule, share)
+            if share >= STAGED_SHARE:
+                break
+    if best is None:
+        raise NotApplicableError("it needs a chunk for each rail")
+    return best._replace(schedule=chunk_by_chunk(best.schedule))

@@ -54,15 +54,20 @@ def _lane_chunks(counts: dict[HostTree, int]) -> Counter[int]:
     return chunks
 
 
-def assembled(lanes: Lanes, counts: dict[HostTree, int], only_outward: bool) -> Schedule:
+def assembled(lanes: Lanes, counts: dict[HostTree, int]) -> Schedule:
     """A reduction runs the outward stages backwards."""
     demand, chunks = lanes.demand, _lane_chunks(counts)
-    phases = (Phase.BROADCAST,) if only_outward else demand.collective.phases
+    phases = demand.collective.phases
     starts = zip(chunks, np.cumsum([0, *chunks.values()]).tolist(), strict=False)
     cores = {lane: lanes.core(lanes.all[lane], chunks[lane]).shifted(start) for lane, start in starts}
     rooted, early, late, patches = _host_stages(lanes, counts, cores)
     total, across = chunks.total(), _side_by_side([core.allgathers for core in cores.values()])[::-1]
-    fed = patch_stages(lanes.rails, patches, total * len(demand.collective.phases) / len(lanes.rails.gateway), lanes.shape.most_helpers)
+    fed = patch_stages(
+        lanes.rails,
+        patches,
+        total * len(demand.collective.phases) / len(lanes.rails.gateway),
+        lanes.shape.most_helpers,
+    )
     scatters = _side_by_side([core.scatters for core in cores.values()])
     outward = [*rooted, *scatters, *across, *fed.from_holders, *fed.to_relays, *fed.from_relays]
     outward += [*early, *fed.after_trees, *late]

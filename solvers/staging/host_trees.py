@@ -32,14 +32,21 @@ def cheap_trees(
     """
     onward = np.where(np.isfinite(arcs), arcs, 0.0).sum(axis=2)
     plain, relayed = (
-        _grown(arcs, patches, sources, present, level_cost, most_hops, liking) for liking in (0 * onward, onward)
+        _grown(arcs, patches, sources, present, level_cost, most_hops, liking)
+        for liking in (0 * onward, onward)
     )
     better = relayed.cost < plain.cost
     return HostTrees(*(np.where(better.T, b.T, a.T).T for a, b in zip(plain, relayed, strict=True)))
 
 
 def _grown(
-    arcs: Floats, patches: Floats, sources: Ints, present: Bools, level_cost: Floats, most_hops: int, liking: Floats
+    arcs: Floats,
+    patches: Floats,
+    sources: Ints,
+    present: Bools,
+    level_cost: Floats,
+    most_hops: int,
+    liking: Floats,
 ) -> HostTrees:
     places, (lane, own) = arcs.shape[1], np.indices(sources.shape)
     is_source, step = sources[..., None] == np.arange(places), level_cost[:, None] / places

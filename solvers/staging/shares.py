@@ -29,7 +29,10 @@ log = logging.getLogger(__name__)
 
 BALANCE, LEVEL_COST = 0.03, 0.01
 ODD_SHARE = 0.85  # of the bound's time. A link that serves one stage is idle while the others fill and drain
-HOP_GAIN, LANE_GAIN = 0.005, 0.003  # that a further hop in the hosts must bring, and second lanes on the rails
+HOP_GAIN, LANE_GAIN = (
+    0.005,
+    0.003,
+)  # that a further hop in the hosts must bring, and second lanes on the rails
 _MOST_ROUNDS, _PATIENCE, _LEAST_GAIN = 60, 4, 2e-4
 
 
@@ -123,8 +126,15 @@ class _Generation:
             values, duals = self._master.program.solve()
             objectives.append(float(values @ self._master.costs))
             log.debug("staged: %.4f of the bound's time, with %d trees", values[0], len(self._columns))
-            stalled = len(objectives) > _PATIENCE and objectives[-1 - _PATIENCE] - objectives[-1] < _LEAST_GAIN
-            if stalled or len(objectives) == _MOST_ROUNDS or deadline.passed() or not self._add_cheaper(duals):
+            stalled = (
+                len(objectives) > _PATIENCE and objectives[-1 - _PATIENCE] - objectives[-1] < _LEAST_GAIN
+            )
+            if (
+                stalled
+                or len(objectives) == _MOST_ROUNDS
+                or deadline.passed()
+                or not self._add_cheaper(duals)
+            ):
                 return self._shares(values)
 
     def _shares(self, values: Floats) -> Shares:
@@ -134,7 +144,11 @@ class _Generation:
     def _pruned(self, full: Shares) -> Shares:
         """Each lane costs every gateway on its rail further peers. The smallest go while little is lost."""
         program, best = self._master.program, full
-        program.drop(k for tree, k in self._columns.items() if tree.most_hops > max(each.most_hops for each in full.trees))
+        program.drop(
+            k
+            for tree, k in self._columns.items()
+            if tree.most_hops > max(each.most_hops for each in full.trees)
+        )
         while True:
             volumes = Counter[int]()
             for tree, share in best.trees.items():
@@ -151,7 +165,9 @@ class _Generation:
     def _cheapest(self, prices: Floats) -> HostTrees:
         classes = self._lanes.classes
         present = classes.ranks[classes.first] != NONE
-        return cheap_trees(*self._lanes.costs(prices), self._lanes.sources, present, self._level_cost, self._most_hops)
+        return cheap_trees(
+            *self._lanes.costs(prices), self._lanes.sources, present, self._level_cost, self._most_hops
+        )
 
     def _add_cheaper(self, duals: Floats) -> bool:
         prices = np.maximum(-duals[: len(self._lanes.classes.row_class)], 0.0)
@@ -181,7 +197,14 @@ class _Generation:
                 (self._class_rows[lane][host_class], 1.0),
                 *zip(*(each.tolist() for each in usage), strict=True),
             ]
-            tree = HostTree(lane=lane, host_class=host_class, parent=parent, level=level, most_hops=self._most_hops, usage=usage)
+            tree = HostTree(
+                lane=lane,
+                host_class=host_class,
+                parent=parent,
+                level=level,
+                most_hops=self._most_hops,
+                usage=usage,
+            )
             self._columns[tree] = self._master.add_column(
                 terms, float(self._level_cost[host_class] * level.max())
             )

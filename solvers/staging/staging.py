@@ -55,28 +55,27 @@ class Staging:
         rails = Rails(router, levels or Levels.of(router.topology))
         return Staging(rails, bound.demand, bound.bytes_per_s, deadline)
 
-    def rounded(self, counts: Sequence[int], outward: bool = False) -> StagedRouting:
+    def rounded(self, counts: Sequence[int]) -> StagedRouting:
         """With the first of the rising counts that loses next to nothing, or else the best.
 
-        A count is of the chunks in a shard, or in a buffer that has no equal shards. If `outward`, the
-        schedule has only the stages that copy, from which a reduction's follow.
+        A count is of the chunks in a shard, or in a buffer that has no equal shards.
         """
         best: tuple[float, Callable[[], Schedule]] | None = None
         for count in counts:
-            found = self._attempt(count, outward)
+            found = self._attempt(count)
             best = found if best is None or found[0] > best[0] else best
             if best[0] >= self.share * (1 + CLOSE_TO_BOUND) / 2:
                 break
         assert best
         return StagedRouting(best[1](), best[0])
 
-    def _attempt(self, count: int, outward: bool) -> tuple[float, Callable[[], Schedule]]:
+    def _attempt(self, count: int) -> tuple[float, Callable[[], Schedule]]:
         shares = self._shares
         if isinstance(shares, RelayShares):
             chunks = shares.in_chunks(count)
             return 1 / max(shares.time(chunks), 1.0), lambda: shares.schedule(chunks)
         counts = in_chunks(shares, count * self._demand.parts)
-        return 1 / time_of(shares.lanes, counts), lambda: assembled(shares.lanes, counts, outward)
+        return 1 / time_of(shares.lanes, counts), lambda: assembled(shares.lanes, counts)
 
 
 def _best_shape(rails: Rails, demand: Demand, bound_bytes_per_s: float, deadline: Deadline) -> Shares:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from synth.model.arrays import Index, Ints, join, ranges
+from synth.model.arrays import Index, Ints, distinct_columns, join, ranges
 from synth.model.collective import NONE, Demand, Phase
 from synth.model.intervals import Intervals
 from synth.model.staged import Messages, Staged
@@ -92,9 +92,14 @@ class Stage:
         return both[:, both[2] < both[3]]
 
     @property
+    def exchanges(self) -> bool:
+        """Whether the groups have several roots, which are members."""
+        several_roots = len(distinct_columns(np.array(self.blocks[:2]))[0].T) > self.groups
+        return several_roots and bool(np.isin(self.blocks.root, self.members.rank).all())
+
+    @property
     def collective(self) -> str:
-        several_roots = len(np.unique(np.array(self.blocks[:2]), axis=1).T) > self.groups
-        if several_roots and np.isin(self.blocks.root, self.members.rank).all():
+        if self.exchanges:
             return "reducescatter" if self.reduces else "allgather"
         if len(self.members.rank) == self.groups:
             return "send and add" if self.reduces else "send"
@@ -179,7 +184,7 @@ class GroupStages(Staged):
             reduce=reduces[self._stage[group]],
             route=np.full(len(run), NONE),
         )
-        return table if reduces.any() or len(layout.owner) == 1 else table.take(table.dst != table.owner)
+        return table if reduces.any() else table.take(table.dst != table.owner)
 
     def outline(self) -> list[str]:
         return [

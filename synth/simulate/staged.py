@@ -88,7 +88,9 @@ class _Pacing:
             fenced = self._link_s / (self.flows.sends.column_sums(channels).max() * self._fence_s or math.inf)
             tried = np.geomspace(least, most, 1 + int(2 * math.log2(most / least))).round()
             own: list[Paces] = []
-            for passes in np.unique(np.append(tried, np.clip(int(fenced) or most, least, int(most)))).tolist():
+            for passes in np.unique(
+                np.append(tried, np.clip(int(fenced) or most, least, int(most)))
+            ).tolist():
                 own.append(self._paces(channels, passes))
                 if len(own) > 3 and own[-4].estimate_s < min(each.estimate_s for each in own[-3:]):
                     break
