@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from synth.model.arrays import Floats, Ints, Sparse, cumcount, distinct_columns, fingerprints
+from synth.model.arrays import Floats, Ints, Sparse, cumcount, distinct_columns, fingerprints, first_alike
 from synth.model.collective import NONE
 from synth.solvers.staging.rails import Rails
 
@@ -43,7 +43,8 @@ class HostClasses:
             np.concatenate([user[each.row] for user, each in zip(users, uses, strict=True)]),
             np.round(np.concatenate([each.value for each in uses]), 9),
         )
-        private, rate = resource_host != NONE, np.unique(rails.capacity, return_inverse=True)[1]
+        self.capacity = _levelled(rails, role)
+        private, rate = resource_host != NONE, np.unique(self.capacity, return_inverse=True)[1]
         looks = fingerprints(resource_host[private], hosts, role[private], rate[private])
         self.of_host = distinct_columns(np.array([looks, rails.healthy, *marks]))[1]
         self.first, self.size = np.unique(self.of_host, return_index=True, return_counts=True)[1:]
@@ -54,7 +55,7 @@ class HostClasses:
             np.array([owner, np.where(private, role, np.arange(len(role))), rate])
         )
         self.row_class, _, self.row_rate = rows
-        self._time = unit_bytes_per_s / rails.capacity / np.bincount(self._row)[self._row]
+        self._time = unit_bytes_per_s / self.capacity / np.bincount(self._row)[self._row]
 
     def __len__(self) -> int:
         return len(self.first)
@@ -90,13 +91,43 @@ class HostClasses:
         return [self.on_rows(side.take(lines), np.ones(len(lines))) for side in self.rails.ports]
 
     @cached_property
+    def port_rate(self) -> Floats:
+        """Rails by hosts: the most that the gateway sends or receives, and 0 where there is none."""
+        gateway = self.rails.gateway
+        time = np.zeros(gateway.size)
+        for side in self.rails.ports:
+            np.maximum.at(time, side.row, side.value / self.capacity[side.column])
+        return np.where(gateway == NONE, 0.0, 1 / np.maximum(time, 1e-30).reshape(gateway.shape))
+
+    @cached_property
     def next_place(self) -> Ints:
         """Classes by places by places: the first step of the quickest way from one to the other."""
         loads, time = self._local_loads, np.zeros(self._local_loads.height)
-        np.maximum.at(time, loads.row, loads.value / self.rails.capacity[loads.column])
+        np.maximum.at(time, loads.row, loads.value / self.capacity[loads.column])
         cost = np.append(time + 1e-30, np.inf)[self.local_arcs]
         step = np.where(self.local_arcs == NONE, NONE, np.arange(self.places))
         for relay in range(self.places):
             via = cost[:, :, relay, None] + cost[:, None, relay, :]
             step, cost = np.where(via < cost, step[:, :, relay, None], step), np.minimum(cost, via)
         return step
+
+
+def _levelled(rails: Rails, role: Ints) -> Floats:
+    """The capacities, with each odd host as slow as the slowest that has its faults in the same places.
+
+    That one needs the same time in any case. So a thousand slow NICs make one class for each rail.
+    """
+    capacity, host = rails.capacity, rails.resource_host
+    own = np.flatnonzero(host != NONE)
+    host, role, rate = host[own], role[own], capacity[own]
+    kind = first_alike(role, rate)
+    faulty = np.flatnonzero(~np.isin(kind, kind[rails.healthy[host]]))
+    faulty = faulty[np.lexsort((rate[faulty], role[faulty], host[faulty]))]
+    own, host, rate = own[faulty], host[faulty], rate[faulty]
+    pattern = fingerprints(host, rails.hosts, role[faulty])[host]
+    place, lowest = first_alike(pattern, cumcount(host)), rate.copy()
+    np.minimum.at(lowest, place, rate)
+    is_slowest = np.bincount(host, rate > lowest[place], rails.hosts)[host] == 0
+    levelled = capacity.copy()
+    levelled[own] = np.where(np.isin(pattern, pattern[is_slowest]), lowest[place], rate)
+    return levelled

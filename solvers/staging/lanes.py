@@ -58,7 +58,7 @@ class Lanes:
     def _choices(self) -> list[Lane]:
         """For each rail, cores without the hosts that are slowest on it. The first of each rail has all."""
         lanes, classes = {}, self.classes
-        for rail, rate in enumerate(self.rails.port_rate[:, classes.first]):
+        for rail, rate in enumerate(classes.port_rate[:, classes.first]):
             if not rate[self.has_root].all():
                 continue
             rates = np.sort(rate.repeat(classes.size * (rate > 0)))

@@ -67,7 +67,7 @@ def _before(key: Ints, amount: Ints) -> Ints:
 def _steps(classes: HostClasses, src: Ints, dst: Ints, own_rail: Ints) -> list[Ints]:
     """Where each run is after each hop. It changes hosts on the holder's rail, or on a faster one."""
     rails, hosts = classes.rails, classes.rails.host[np.array([src, dst])]
-    rate = rails.port_rate[:, hosts].min(axis=1)
+    rate = classes.port_rate[:, hosts].min(axis=1)
     fastest, runs = rate >= rate.max(axis=0), np.arange(len(src))
     turn = cumcount(hosts[0]) % fastest.sum(axis=0)
     rail = np.where(fastest[own_rail, runs], own_rail, (fastest.cumsum(axis=0) > turn).argmax(axis=0))

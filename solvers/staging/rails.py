@@ -130,14 +130,6 @@ class Rails:
             )
         return sides[0], sides[1]
 
-    @cached_property
-    def port_rate(self) -> Floats:
-        """Rails by hosts: the most that the gateway sends or receives, and 0 where there is none."""
-        time = np.zeros(self.gateway.size)
-        for side in self.ports:
-            np.maximum.at(time, side.row, side.value / self.capacity[side.column])
-        return np.where(self.gateway == NONE, 0.0, 1 / np.maximum(time, 1e-30).reshape(self.gateway.shape))
-
     def loads(self, src: Ints, dst: Ints) -> Sparse:
         """Pairs by resources: how much of the resource a byte takes."""
         routes = self.router.between(src, dst)

@@ -144,11 +144,8 @@ class _Generation:
     def _pruned(self, full: Shares) -> Shares:
         """Each lane costs every gateway on its rail further peers. The smallest go while little is lost."""
         program, best = self._master.program, full
-        program.drop(
-            k
-            for tree, k in self._columns.items()
-            if tree.most_hops > max(each.most_hops for each in full.trees)
-        )
+        deepest = max(tree.most_hops for tree in full.trees)
+        program.drop(k for tree, k in self._columns.items() if tree.most_hops > deepest)
         while True:
             volumes = Counter[int]()
             for tree, share in best.trees.items():

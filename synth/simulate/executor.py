@@ -31,6 +31,7 @@ from synth.simulate.connections import Connections, RoutedTopology
 from synth.simulate.traffic import depths_of
 
 _MOST_REGROUPED = 8_000  # transfers. `regroup` is slow on more
+_MOST_STAGED_RANKS = 1024  # stages have no symmetry, so the arrays hold every connection
 _PASSES_OF_A_SUM = 3  # over memory: two operands are read, and one is written
 
 
@@ -95,6 +96,8 @@ def predict_executor(
 ) -> ExecutorTime | None:
     """None if the plan joins two GPUs that have no route, which only `--all-routes` allows.
 
+    Also None for a staged schedule on over 1,024 GPUs.
+
     Args:
         schedules: One collective's, or a workload's.
         size_bytes: Of the collective. A workload has sizes of its own.
@@ -105,6 +108,8 @@ def predict_executor(
         serial: A workload's entries take turns.
         slices: As a `Communicator` takes it.
     """
+    if topology.gpus > _MOST_STAGED_RANKS and schedules[0].staged is not None:
+        return None
     turns = defaultdict(list)
     for schedule in schedules:
         machine, demand = (

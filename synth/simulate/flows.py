@@ -1,7 +1,7 @@
 """A staged schedule's groups as flows. The connections of a flow advance together.
 
-Groups of one stage that load their links alike and wait for the same flows are one flow. So the flows grow
-with the odd hosts, and not with the machine. Messages between the same two ranks in one stage travel as one.
+Groups of one stage are one flow if they wait for the same stages, and their messages are about as long and
+as slow. So the flows do not grow with the machine. Messages between two ranks in one stage travel as one.
 """
 
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ import numpy as np
 from synth.model.arrays import Bools, Floats, Ints, Sparse, distinct_columns, fingerprints, first_alike
 from synth.model.costs import Costs
 from synth.model.staged import Staged
-from synth.simulate.connections import Connections, distinct_resources
+from synth.simulate.connections import Connections
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -47,8 +47,17 @@ class Flows:
         bundle = first_alike(messages.src, messages.dst, messages.stage[messages.group])
         bundled = np.bincount(bundle, messages.chunks)[bundle]
         part = messages.chunks / bundled
-        traits = np.round(np.log(alone_s + 1e-300), 6), messages.chunks, connections.latency_s
-        of_group = _merged(staged, fingerprints(messages.group, len(messages.stage), *traits))
+        traits = np.zeros((3, len(messages.stage)))
+        for trait, values in zip(traits, (alone_s / part, bundled, connections.latency_s), strict=True):
+            np.maximum.at(trait, messages.group, values * 1.0)
+        sizes = np.round(
+            np.log2(np.maximum(traits / np.maximum(traits.max(axis=1, keepdims=True), 1e-300), 2**-8))
+        )
+        (later, earlier), stage = staged.after, messages.stage
+        waiter, awaited = distinct_columns(np.array([later, stage[earlier]]))[0]
+        of_group = distinct_columns(
+            np.array([stage, fingerprints(waiter, len(stage), awaited), *sizes.astype(np.int64)])
+        )[1]
         flow, count = of_group[messages.group], int(of_group.max()) + 1
         first = np.unique(of_group, return_index=True)[1]
 
@@ -59,9 +68,7 @@ class Flows:
 
         def by_gpu(*ends: Ints) -> Sparse:
             rows, gpus = np.tile(flow, len(ends)), np.concatenate(ends)
-            return distinct_resources(
-                Sparse.of(rows, gpus, np.tile(part, len(ends)), count, ranks), np.ones(ranks)
-            )
+            return _busiest(Sparse.of(rows, gpus, np.tile(part, len(ends)), count, ranks))
 
         _, target, senders = np.unique(
             messages.group * ranks + messages.dst, return_inverse=True, return_counts=True
@@ -72,7 +79,7 @@ class Flows:
             of_message=flow,
             stage=messages.stage[first],
             after=distinct_columns(of_group[staged.after])[0],
-            busy=distinct_resources(summed, np.ones(busy.width)),
+            busy=_busiest(summed),
             sends=by_gpu(messages.src),
             ends=by_gpu(messages.src, messages.dst),
             chunks=most(bundled),
@@ -84,12 +91,20 @@ class Flows:
         )
 
 
-def _merged(staged: Staged, looks: Ints) -> Ints:
-    """The flow of each group. `looks` is equal for groups whose messages are alike."""
-    stage, (later, earlier), flow = staged.messages.stage, staged.after, np.zeros(len(looks), dtype=np.int64)
-    for number in np.unique(stage).tolist():
-        own, waits = np.flatnonzero(stage == number), stage[later] == number
-        waiter, awaited = distinct_columns(np.array([later[waits] - own[0], flow[earlier[waits]]]))[0]
-        alike = first_alike(looks[own], fingerprints(waiter, len(own), awaited))
-        flow[own] = flow.max() + bool(own[0]) + np.unique(alike, return_inverse=True)[1]
-    return flow
+def _busiest(loads: Sparse) -> Sparse:
+    """Of the resources that the same flows use, only the busiest in all, and the busiest of each flow."""
+    users = fingerprints(loads.column, loads.width, loads.row)
+    total, kept = loads.column_sums(np.ones(loads.height)), np.zeros(loads.width, dtype=bool)
+    order = np.argsort(-total, kind="stable")
+    kept[order[np.unique(users[order], return_index=True)[1]]] = True
+    order = np.lexsort((-total[loads.column], -loads.value))
+    alike = first_alike(loads.row[order], users[loads.column[order]])
+    kept[loads.column[order[alike]]] = True
+    left = kept[loads.column]
+    return Sparse.of(
+        loads.row[left],
+        (kept.cumsum() - 1)[loads.column[left]],
+        loads.value[left],
+        loads.height,
+        int(kept.sum()),
+    )
