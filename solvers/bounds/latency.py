@@ -8,8 +8,9 @@ from synth.model.collective import Participants, Phase
 from synth.model.routes import RoutePolicy
 from synth.solvers.backends.graph import Digraph
 from synth.solvers.bounds.dual_bound import DualBound
+from synth.solvers.bounds.level_cuts import level_latency_s
 
-_MOST_SEARCHED_ARCS = 3_000_000
+_MOST_SEARCHED_ARCS = 300_000
 
 
 def latency_bound_s(bound: DualBound, size_bytes: int) -> float:
@@ -18,7 +19,7 @@ def latency_bound_s(bound: DualBound, size_bytes: int) -> float:
     bandwidth_s = size_bytes / certificate.bytes_per_s
     if certificate.route_policy is RoutePolicy.ALL or arcs.symmetry or bound.is_unlisted:
         src, dst = certificate.topology.link_ends
-        latency_s = np.array([link.latency_s for link in certificate.topology.links])
+        latency_s = certificate.topology.link_latency_s
     else:
         src, dst, latency_s = arcs.src, arcs.dst, arcs.latency_s
     toward_root = Phase.REDUCE in demand.collective.phases or demand.collective.peers is Participants.ROOT
@@ -30,6 +31,7 @@ def latency_bound_s(bound: DualBound, size_bytes: int) -> float:
         float(graph.distances(sources, latency_s)[:, : demand.ranks].max()),
         bandwidth_s + float(latency_s.min()),
         _with_priced_latencies_s(certificate, bandwidth_s),
+        0.0 if certificate.compressed else level_latency_s(certificate, size_bytes),
     )
 
 

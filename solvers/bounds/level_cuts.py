@@ -54,6 +54,24 @@ def level_bound(
     )
 
 
+def level_latency_s(certificate: Certificate, size_bytes: int) -> float:
+    """A bound for long links: what must cross the boundary of a group arrives only after their latency.
+
+    In an allreduce by trees, a sum leaves all groups but one, and the result then enters another.
+    """
+    topology, demand, best = certificate.topology, certificate.demand, 0.0
+    for inward in (True, False):
+        graph = _Graph(topology, np.ones(len(topology.links), dtype=bool), inward)
+        for group in Levels.of(topology).groups:
+            rate, latency_s = graph.rates(group), graph.latencies_s(group)
+            if len(rate) > 1 and rate.all():
+                size = size_bytes * _crossing(group[: demand.ranks], demand, inward)
+                best = max(best, float(np.where(size > 0, size / rate + latency_s, 0.0).max()))
+                if demand.collective.variable_shares and not (inward or certificate.in_switch):
+                    best = max(best, float((len(rate) - 1) * size_bytes / rate.sum() + 2 * latency_s.min()))
+    return best
+
+
 class _Graph:
     """The usable links, reversed unless the cuts are of what enters."""
 
@@ -83,6 +101,13 @@ class _Graph:
             excess = np.bincount(which, capacity[link[members.row]])[which] / capacity[members.column]
         order = np.lexsort((-np.nan_to_num(excess, nan=1.0), members.row))
         return np.unique(np.array([cut, members.column[order[members.start[:-1]]]]), axis=1)
+
+    def latencies_s(self, side: Ints) -> Floats:
+        """The least of each cut."""
+        cut, least = side[self._head], np.full(side.max() + 1, np.inf)
+        crosses = (cut != NONE) & (cut != side[self._tail])
+        np.minimum.at(least, cut[crosses], self._topology.link_latency_s[self._links[crosses]])
+        return least
 
     def rates(self, side: Ints) -> Floats:
         cut, resource = self.resources(side)

@@ -17,7 +17,7 @@ from synth.solvers.bounds.level_cuts import level_bound
 from synth.solvers.deadline import Deadline
 from synth.solvers.levels import Levels
 from synth.solvers.network import Network
-from synth.solvers.params import MAX_LISTED_RANKS, STAGED_SHARE
+from synth.solvers.params import MAX_LISTED_RANKS
 from synth.solvers.staging.staging import Staging
 from synth.solvers.symmetry.groups import SemiregularGroup
 
@@ -52,9 +52,9 @@ def unlisted_bound(problem: Problem, deadline: Deadline, solving: bool) -> DualB
     certificate, staging = level_bound(topology, demand, policy, levels, router.usable_links), None
     with suppress(NotApplicableError), deadline.stage("paths"):
         staging = (
-            Staging.of(router, certificate, deadline, levels) if solving or listable or by_symmetry else None
+            Staging(router, certificate, deadline, levels) if solving or listable or by_symmetry else None
         )
-    tight = staging is not None and staging.share >= STAGED_SHARE
+    tight = staging is not None and staging.share >= staging.aim
     if listable and not tight:
         return None
     if by_symmetry and (listable or not tight) and (staging is None or staging.rails.healthy.all()):

@@ -96,6 +96,8 @@ def _require_usable(old: Plan, instance: Instance) -> None:
     variant, pairs = instance.variant, instance.problem.topology.gpus**2
     if variant.certificate.route_policy.uses_switches or not is_plain(old):
         raise NotApplicableError("it needs a plan on the runtime's routes, without switches or a codec")
+    if any(entry.schedule.staged is not None for entry in old.schedules):
+        raise NotApplicableError("it needs a plan that is not staged")
     long = variant.bound.certificate.symmetry is not None and pairs > MAX_ROUTED_TRANSFERS
     if pairs > MAX_ROUTES or (long and not instance.forced):
         raise NotApplicableError("it needs every pair's route, and the machine has too many")

@@ -35,7 +35,11 @@ def lacks_symmetry(instance: Instance) -> bool:
 def as_stages(instance: Instance, size_bytes: int) -> Iterator[Proposal]:
     """It meets its aim where the other methods would take long, and could gain little."""
     schedule, share = instance.once(_rounded, _most_chunks(instance, size_bytes))
-    enough = share >= STAGED_SHARE and size_bytes >= BANDWIDTH_SIZE_BYTES and lacks_symmetry(instance)
+    enough = (
+        share >= instance.once(_staging).aim
+        and size_bytes >= BANDWIDTH_SIZE_BYTES
+        and lacks_symmetry(instance)
+    )
     yield Proposal(schedules=(schedule,), share=share, meets_aim=enough, kept=None)
 
 
@@ -56,7 +60,7 @@ def _staging(instance: Instance) -> Staging:
     bound = instance.variant.bound
     with instance.deadline.stage("paths"):
         log.info("staging")
-        return bound.staging or Staging.of(bound.router, bound.base or bound.certificate, instance.deadline)
+        return bound.staging or Staging(bound.router, bound.base or bound.certificate, instance.deadline)
 
 
 def _rounded(instance: Instance, most: int) -> StagedRouting:

@@ -8,8 +8,8 @@ from itertools import accumulate, pairwise, zip_longest
 
 import numpy as np
 
-from synth.model.arrays import Bools, Ints, join
-from synth.model.collective import NONE, Phase
+from synth.model.arrays import Bools, Floats, Ints, join
+from synth.model.collective import Phase
 from synth.model.group_stages import Blocks, GroupStages, Layout, Members, Stage
 from synth.model.schedule import Schedule
 from synth.model.symmetry import Symmetry
@@ -35,8 +35,8 @@ def in_chunks(shares: Shares, chunks: int) -> dict[HostTree, int]:
     return {tree: count for tree, count in sorted(counts.items(), key=lambda item: item[0].lane) if count}
 
 
-def time_of(lanes: Lanes, counts: dict[HostTree, int]) -> float:
-    """Of the busiest row, in units of the bound."""
+def row_times(lanes: Lanes, counts: dict[HostTree, int]) -> Floats:
+    """In units of the bound."""
     chunks = _lane_chunks(counts)
     volumes = np.zeros(len(lanes.all))
     for lane, count in chunks.items():
@@ -44,7 +44,7 @@ def time_of(lanes: Lanes, counts: dict[HostTree, int]) -> float:
     load = lanes.core_usage.column_sums(volumes)
     for tree, count in counts.items():
         load[tree.usage[0]] += tree.usage[1] * count
-    return float(load.max()) / chunks.total()
+    return load / chunks.total()
 
 
 def _lane_chunks(counts: dict[HostTree, int]) -> Counter[int]:
@@ -127,7 +127,7 @@ def _host_stages(
             )
             late.append(_tree_stages(tree, patched, ranks, runs))
             entry = classes.gateway[:, host_class]
-            for rail in np.flatnonzero(np.append(tree.parent, NONE)[entry] == PATCH).tolist():
+            for rail in classes.patched_rails(host_class, tree.parent == PATCH):
                 able = lanes.helpers(lanes.all[lane], rail, host_class)[classes.of_host]
                 patches += [Patch(rank, rail, runs, able, holders) for rank in ranks[:, entry[rail]].tolist()]
     return _side_by_side(rooted), _side_by_side(early), _side_by_side(late), patches

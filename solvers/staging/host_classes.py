@@ -5,8 +5,20 @@ from functools import cached_property
 
 import numpy as np
 
-from synth.model.arrays import Floats, Ints, Sparse, cumcount, distinct_columns, fingerprints, first_alike
+from synth.model.arrays import (
+    Bools,
+    Floats,
+    Ints,
+    Sparse,
+    cumcount,
+    distinct_columns,
+    fingerprints,
+    first_alike,
+)
 from synth.model.collective import NONE
+from synth.model.costs import costs_on
+from synth.model.program import PROTOCOLS
+from synth.model.topology import Topology
 from synth.solvers.staging.rails import Rails
 
 
@@ -23,9 +35,7 @@ class HostClasses:
 
     def __init__(self, rails: Rails, marks: Sequence[Ints], unit_bytes_per_s: float) -> None:
         self.rails, host, hosts = rails, rails.host, rails.hosts
-        rail_of = np.full(len(host) + 1, len(rails.gateway))
-        rail_of[rails.gateway] = np.arange(len(rails.gateway))[:, None]
-        order, self.place = np.lexsort((rail_of[:-1], host)), np.empty(len(host), dtype=np.int64)
+        order, self.place = np.lexsort((rails.rail, host)), np.empty(len(host), dtype=np.int64)
         self.place[order] = cumcount(host[order])
         self.places = int(self.place.max()) + 1
         self.ranks = np.full((hosts, self.places), NONE)
@@ -44,6 +54,7 @@ class HostClasses:
             np.round(np.concatenate([each.value for each in uses]), 9),
         )
         self.capacity = _levelled(rails, role)
+        self.capacity[np.flatnonzero(rails.topology.fabric_links)] *= fabric_share(rails.topology)
         private, rate = resource_host != NONE, np.unique(self.capacity, return_inverse=True)[1]
         looks = fingerprints(resource_host[private], hosts, role[private], rate[private])
         self.of_host = distinct_columns(np.array([looks, rails.healthy, *marks]))[1]
@@ -55,6 +66,9 @@ class HostClasses:
             np.array([owner, np.where(private, role, np.arange(len(role))), rate])
         )
         self.row_class, _, self.row_rate = rows
+        self.on_fabric = np.isin(
+            np.arange(rows.shape[1]), self._row[np.flatnonzero(rails.topology.fabric_links)]
+        )
         self._time = unit_bytes_per_s / self.capacity / np.bincount(self._row)[self._row]
 
     def __len__(self) -> int:
@@ -84,6 +98,10 @@ class HostClasses:
         """Rails by classes: the gateway's place, or NONE."""
         return np.append(self.place, NONE)[self.rails.gateway[:, self.first]]
 
+    def patched_rails(self, host_class: int, patched: Bools) -> list[int]:
+        """Those of these places."""
+        return self.rails.rail[self.ranks[self.first[host_class], patched]].tolist()
+
     @cached_property
     def port_usage(self) -> list[Sparse]:
         """For a byte out of one gateway and for a byte in: rails by classes, as one axis, by rows."""
@@ -110,6 +128,11 @@ class HostClasses:
             via = cost[:, :, relay, None] + cost[:, None, relay, :]
             step, cost = np.where(via < cost, step[:, :, relay, None], step), np.minimum(cost, via)
         return step
+
+
+def fabric_share(topology: Topology) -> float:
+    """The part of NVLink's rate that a schedule across hosts is predicted to get."""
+    return costs_on(topology, PROTOCOLS["Simple"]).networked_fabric_share
 
 
 def _levelled(rails: Rails, role: Ints) -> Floats:

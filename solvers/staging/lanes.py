@@ -19,7 +19,7 @@ from synth.solvers.staging.host_classes import HostClasses
 from synth.solvers.staging.rails import Rails
 
 SOURCE, PATCH = -2, -3  # in a tree, for a GPU's parent. NONE stands for a place without a GPU
-_FINE_CHUNKS = 2**24
+FINE_CHUNKS = 2**24
 _SAMPLED_HELPERS = 4
 
 
@@ -80,7 +80,7 @@ class Lanes:
 
     def unevenness(self, lane: Lane, chunks: int) -> float:
         """How many times as much the busiest gateway sends with so few chunks as with very many."""
-        return max(1.0, self._most_sent(lane, chunks) / (self._most_sent(lane, _FINE_CHUNKS) or 1.0))
+        return max(1.0, self._most_sent(lane, chunks) / (self._most_sent(lane, FINE_CHUNKS) or 1.0))
 
     def _most_sent(self, lane: Lane, chunks: int) -> float:
         if (key := (lane.core.tobytes(), chunks)) not in self._sent:
@@ -94,11 +94,11 @@ class Lanes:
     def core_usage(self) -> Sparse:
         """Lanes by rows."""
         columns = [np.zeros((4, 0), dtype=np.int64)]
-        for number, core in enumerate(self.core(lane, _FINE_CHUNKS) for lane in self.all):
+        for number, core in enumerate(self.core(lane, FINE_CHUNKS) for lane in self.all):
             for _, src, dst, start, stop in (stage.sends for stage in (*core.scatters, *core.allgathers)):
                 columns.append(np.array([np.full(len(src), number), src, dst, stop - start]))
         lane, src, dst, chunks = np.hstack(columns)
-        return self._crossing(lane, len(self.all), src, dst, chunks / _FINE_CHUNKS)
+        return self._crossing(lane, len(self.all), src, dst, chunks / FINE_CHUNKS)
 
     def _crossing(
         self, line: Ints, lines: int, src: Ints, dst: Ints, part: Floats, own: bool = True
@@ -161,7 +161,7 @@ class Lanes:
             arcs[parent[child], child] if forward else arcs[child, parent[child]] for forward in self._forward
         ]
         parts = [(classes.local_usage.take(np.concatenate(lines)), np.ones(len(child) * len(lines)))]
-        for rail in np.flatnonzero(np.append(parent, NONE)[classes.gateway[:, target]] == PATCH).tolist():
+        for rail in classes.patched_rails(target, parent == PATCH):
             shares = self._helper_shares(lane, rail, target) * classes.size[target]
             parts.append((self._patch_usage.take(np.array([rail * len(classes) + target])), np.ones(1)))
             parts.append(

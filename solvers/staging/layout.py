@@ -20,11 +20,9 @@ class Placement(NamedTuple):
 def place(classes: HostClasses, holders: Holders, shard_chunks: int) -> Placement:
     """A holder takes its own chunks first, then its host's, and then the nearest on its rail or on any."""
     rails, ranks = classes.rails, np.arange(len(classes.rails.host))
-    rail = np.full(len(ranks) + 1, len(rails.gateway))
-    rail[rails.gateway] = np.arange(len(rails.gateway))[:, None]
     keys = [ranks, rails.host]
     for group in (*rails.groups[:, rails.host], 0 * ranks):
-        keys += [group * (len(rails.gateway) + 1) + rail[:-1], group]
+        keys += [group * (len(rails.gateway) + 1) + rails.rail, group]
     supply, wanted, runs = np.full(len(ranks), shard_chunks), holders.chunks.copy(), []
     for key in keys:
         owner, piece, chunks = _matched(key, supply, key[holders.rank], wanted)
@@ -36,7 +34,7 @@ def place(classes: HostClasses, holders: Holders, shard_chunks: int) -> Placemen
     every = np.hstack(runs)
     owner, first, chunks, start, holder = every[:, np.argsort(every[3])]
     stages, at = [], owner.copy()
-    for step in _steps(classes, owner, holder, rail[holder]):
+    for step in _steps(classes, owner, holder, rails.rail[holder]):
         if (moves := step != at).any():
             stages.append(sends(at[moves], step[moves], start[moves], chunks[moves]))
         at = step

@@ -74,8 +74,15 @@ class Rails:
         return alike == alike[np.lexsort((total, np.bincount(alike)[alike]))[-1]]
 
     @cached_property
+    def rail(self) -> Ints:
+        """Of each rank, or else the number of rails."""
+        rail = np.full(len(self.host) + 1, len(self.gateway))
+        rail[self.gateway] = np.arange(len(self.gateway))[:, None]
+        return rail[:-1]
+
+    @cached_property
     def gateway(self) -> Ints:
-        """Rails by hosts. A rail starts at a healthy host's GPU, and takes the nearest GPU of each other.
+        """Rails by hosts. A rail starts at a healthy host's GPU, and takes the nearest GPU of each other host.
 
         Hosts under one leaf go by one of their own, so that a rail stays on one of the leaf's switches.
         """
@@ -90,11 +97,17 @@ class Rails:
             (leading & (hosts != first), np.full(self.hosts, first)),
             (~leading, leader[group]),
         ):
-            self._match(gateway, np.flatnonzero(chosen[self.host]), model)
+            rail, rank = self._nearest(gateway, np.flatnonzero(chosen[self.host]), model)
+            kept = np.sort(np.unique(rail * self.hosts + self.host[rank], return_index=True)[1])
+            kept = kept[np.unique(rank[kept], return_index=True)[1]]
+            gateway[rail[kept], self.host[rank[kept]]] = rank[kept]
         return gateway[(gateway != NONE).sum(axis=1) > 1]
 
-    def _match(self, gateway: Ints, ranks: Ints, model: Ints) -> None:
-        """Among equally near GPUs, rail k takes a host's GPU k or the next one. A GPU serves one rail."""
+    def _nearest(self, gateway: Ints, ranks: Ints, model: Ints) -> tuple[Ints, Ints]:
+        """Each rail with each rank that its gateway in the host's `model` reaches, the nearest first.
+
+        Among equally near GPUs, rail k prefers a host's GPU k, and then the next.
+        """
         rail, rank = np.arange(len(gateway)).repeat(len(ranks)), np.tile(ranks, len(gateway))
         source = gateway[rail, model[self.host[rank]]]
         rail, rank, source = (each[source != NONE] for each in (rail, rank, source))
@@ -105,9 +118,7 @@ class Rails:
         turn = (place[rank] - np.searchsorted(np.sort(self.host), self.host[rank]) - rail) % len(gateway)
         order = np.lexsort((turn, hops))
         order = order[(there != NONE)[order] & (back != NONE)[order]]
-        for key in (rail * self.hosts + self.host[rank], rank):
-            order = order[np.sort(np.unique(key[order], return_index=True)[1])]
-        gateway[rail[order], self.host[rank[order]]] = rank[order]
+        return rail[order], rank[order]
 
     @cached_property
     def local_routes(self) -> Routes:

@@ -6,15 +6,17 @@ from typing import NamedTuple
 
 from synth.model.certificate import Certificate
 from synth.model.collective import Demand, Participants, Phase
+from synth.model.pair_loads import PairLoads
 from synth.model.router import Router
 from synth.model.routes import MAX_ROUTES
 from synth.model.schedule import Schedule
 from synth.solvers.baselines.cluster import NotApplicableError
 from synth.solvers.deadline import Deadline
 from synth.solvers.levels import Levels
-from synth.solvers.params import CLOSE_TO_BOUND
-from synth.solvers.staging.assembly import assembled, in_chunks, time_of
-from synth.solvers.staging.lanes import Lanes, Shape
+from synth.solvers.params import CLOSE_TO_BOUND, MAX_SHARD_CHUNKS, STAGED_SHARE
+from synth.solvers.staging.assembly import assembled, in_chunks, row_times
+from synth.solvers.staging.host_classes import fabric_share
+from synth.solvers.staging.lanes import FINE_CHUNKS, Lanes, Shape
 from synth.solvers.staging.rails import Rails
 from synth.solvers.staging.relays import RelayShares, relay_shares
 from synth.solvers.staging.shares import Shares, best_shares
@@ -38,22 +40,28 @@ class Staging:
         NotApplicableError: If the machine or the collective has no stages.
     """
 
-    def __init__(self, rails: Rails, demand: Demand, bound_bytes_per_s: float, deadline: Deadline) -> None:
+    def __init__(
+        self, router: Router, bound: Certificate, deadline: Deadline, levels: Levels | None = None
+    ) -> None:
+        topology, demand, bound_bytes_per_s = router.topology, bound.demand, bound.bytes_per_s
+        rails = Rails(router, levels or Levels.of(topology))
         collective, self._demand, self.rails = demand.collective, demand, rails
+        self.aim = STAGED_SHARE
+        """The share that will do. It is less where NVLink sets the time, if the bound counts on more of that."""
         self._shares: Shares | RelayShares
         if Phase.UNICAST not in collective.phases:
             self._shares = _best_shape(rails, demand, bound_bytes_per_s, deadline)
-            self.share = 1 / self._shares.time
+            self.share, lanes = 1 / self._shares.time, self._shares.lanes
+            times = row_times(lanes, in_chunks(self._shares, FINE_CHUNKS))
+            if times[lanes.classes.on_fabric].max(initial=0.0) * self.share > CLOSE_TO_BOUND:
+                self.aim *= fabric_share(topology)
         elif collective.owners is collective.peers is Participants.EVERY and demand.ranks**2 <= MAX_ROUTES:
             self._shares = relay_shares(rails, demand, bound_bytes_per_s)
-            self.share = 1 / max(self._shares.time(self._shares.shares), 1.0)
+            # The program leaves the network between the hosts out, so the loads are taken from a schedule.
+            fine = PairLoads.of(self._shares.schedule(self._shares.in_chunks(MAX_SHARD_CHUNKS)))
+            self.share = bound.time_s(1) / fine.time_s(router, topology)
         else:
             raise NotApplicableError("it serves alltoall on up to 1,024 GPUs, and neither gather nor scatter")
-
-    @staticmethod
-    def of(router: Router, bound: Certificate, deadline: Deadline, levels: Levels | None = None) -> "Staging":
-        rails = Rails(router, levels or Levels.of(router.topology))
-        return Staging(rails, bound.demand, bound.bytes_per_s, deadline)
 
     def rounded(self, counts: Sequence[int]) -> StagedRouting:
         """With the first of the rising counts that loses next to nothing, or else the best.
@@ -73,9 +81,11 @@ class Staging:
         shares = self._shares
         if isinstance(shares, RelayShares):
             chunks = shares.in_chunks(count)
-            return 1 / max(shares.time(chunks), 1.0), lambda: shares.schedule(chunks)
+            return self.share * min(
+                1.0, shares.time(shares.shares) / shares.time(chunks)
+            ), lambda: shares.schedule(chunks)
         counts = in_chunks(shares, count * self._demand.parts)
-        return 1 / time_of(shares.lanes, counts), lambda: assembled(shares.lanes, counts)
+        return 1 / float(row_times(shares.lanes, counts).max()), lambda: assembled(shares.lanes, counts)
 
 
 def _best_shape(rails: Rails, demand: Demand, bound_bytes_per_s: float, deadline: Deadline) -> Shares:

@@ -9,7 +9,7 @@ from synth.model.errors import InputError, NoScheduleError
 from synth.model.pair_loads import PairLoads, connections
 from synth.model.plan import Plan, is_plain
 from synth.model.problem import Initial, Problem
-from synth.model.router import runtime_routes
+from synth.model.router import Router
 from synth.model.routes import RoutePolicy
 from synth.model.targets import PLAN
 from synth.model.topology import Topology
@@ -93,5 +93,5 @@ def _unrepaired_link_GBps(old: Plan, new: Plan) -> float | None:
     if old.workload or new.topology.gpus != old.topology.gpus or not is_plain(old):
         return None
     rank, (src, dst, part) = old.topology.ranks_in(new.topology), PairLoads.of(old.schedules[-1].schedule)
-    routes = runtime_routes(new.topology, new.certificate.route_policy, new.certificate.symmetry)
+    routes = Router(new.topology, new.certificate.route_policy)
     return 1e-9 / PairLoads(rank[src], rank[dst], part).time_s(routes, new.topology)

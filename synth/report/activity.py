@@ -9,7 +9,6 @@ import numpy as np
 from synth.model.arrays import Floats, Sparse
 from synth.model.costs import costs_on
 from synth.model.plan import group_demand
-from synth.model.router import runtime_routes
 from synth.model.routes import Routes
 from synth.model.topology import LinkKind, Topology, VertexKind
 from synth.results.solution import Solution
@@ -65,8 +64,7 @@ class Activity:
 
     @cached_property
     def routes(self) -> Routes:
-        own, proof = self.schedule.routes, self.certificate
-        return runtime_routes(self.topology, proof.route_policy, proof.symmetry) if own is None else own
+        return self._machine.routes
 
     @cached_property
     def _seconds(self) -> Sparse:

@@ -97,6 +97,21 @@ class _Pacing:
             offers.append(min(own, key=lambda each: each.estimate_s))
         return min(offers, key=lambda each: each.estimate_s)
 
+    def _fits(self, channels: Floats) -> bool:
+        ends = self.flows.ends
+        return ends.column_sums(channels).max() <= max(
+            _MOST_BLOCKS, 2 * ends.column_sums(channels * 0 + 1).max()
+        )
+
+    def _window(self, channels: Floats, passes: float) -> Floats:
+        """The passes that can be on their way. Over a long route, further connections take passes in turn."""
+        depth = self.protocol.depth
+        wanted = np.ceil(2 * self.flows.latency_s * passes / depth / (self._link_s or math.inf))
+        turns = np.clip(wanted, 1, _MOST_CHANNELS // channels)
+        while turns.max() > 1 and not self._fits(channels * turns):
+            turns = np.maximum(turns // 2, 1)
+        return depth * turns
+
     @property
     def _fence_s(self) -> float:
         return self.protocol.slices * self.costs.fence_s
@@ -106,15 +121,13 @@ class _Pacing:
 
         That is measured against the flow with the most messages, so an odd host does not starve the rest.
         """
-        flows, window = self.flows, self.protocol.payload_bytes
-        need = flows.chunks * np.maximum(1 / self.costs.block_bytes_per_s, flows.latency_s / window)
+        flows, need = self.flows, self.flows.chunks / self.costs.block_bytes_per_s
         usual = need[(need * np.bincount(flows.of_message)).argmax()]
         choices = [np.ones(len(need))]
-        budget = max(_MOST_BLOCKS, 2 * flows.ends.column_sums(choices[0]).max())
         enough = np.ceil(need * self.chunk_bytes * (1 + flows.reduces) / (self._link_s or math.inf))
         for most in (1, 2, 3, 4, 6, 8, 12, 16, 24, _MOST_CHANNELS):
             channels = np.clip(np.ceil(need / usual * most - 1e-9), 1, np.clip(enough, most, _MOST_CHANNELS))
-            if most > 1 and flows.ends.column_sums(channels).max() > budget:
+            if most > 1 and not self._fits(channels):
                 break
             choices.append(channels)
         return choices
@@ -152,10 +165,11 @@ class _Pacing:
         tail_s = np.maximum(copy_s * protocol.head, copy_s - send_s * (1 - protocol.head))
         travel_s = flows.latency_s + proxy_s + costs.slice_s + tail_s + costs.dependency_s
         cycle_s = np.maximum(send_s, copy_s) + slices_s + costs.dependency_s
-        waits = (passes - 1) // protocol.depth  # for room in the connection
+        window = self._window(channels, passes)
+        waits = (passes - 1) // window  # for room in the connections
         least_s = np.maximum(
             (passes - 1) * cycle_s + send_s,
-            waits * (send_s + slices_s + travel_s) + (passes - waits * protocol.depth) * send_s,
+            waits * (send_s + slices_s + travel_s) + (passes - waits * window) * send_s,
         )
         posting_s = np.maximum(slices_s, self._burst * channels * fence_s)
         delay_s = posting_s + travel_s + (flows.addends - 1) * (copy_s + slices_s + costs.dependency_s)
