@@ -1,4 +1,4 @@
-"""The levels of a cluster, found from its graph: hosts, and the groups of them under leaves, pods or sites."""
+"""The levels of a cluster, found from its graph: hosts, and their leaves, pods and sites."""
 
 from bisect import bisect_left
 from dataclasses import dataclass

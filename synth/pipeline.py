@@ -8,6 +8,7 @@ from synth.compression import compressed_bound
 from synth.emission import bound_at, emit
 from synth.model.plan_document import certificate_to_json
 from synth.model.problem import Problem
+from synth.model.routes import RoutePolicy
 from synth.model.targets import TARGETS
 from synth.results.bound import Bound
 from synth.results.solution import Solution
@@ -62,8 +63,9 @@ def search(problem: Problem, bound: DualBound, deadline: Deadline) -> Incumbent:
 def verify(solution: Solution, bound: DualBound) -> None:
     """Check the very bytes that will be written. A plan holds its certificate."""
     log.info("verifying")
-    # A codec adds resources, which the symmetry of these routes does not know.
-    routes = None if solution.plan.certificate.compressed else bound.route_source
+    # A codec adds resources, which the symmetry of these routes does not know. Chosen routes are only some.
+    proof = solution.plan.certificate
+    routes = None if proof.compressed or proof.route_policy is RoutePolicy.ALL else bound.route_source
     for text in (solution.plan_json, *(job.plan_json for job in solution.jobs)):
         require_sound(text, None, routes)
     require_all_sound([file.text for file in solution.exports], solution.problem.target, bound.route_source)

@@ -25,7 +25,9 @@ def variants(problem: Problem, bound: DualBound, best: Incumbent, deadline: Dead
     """`best` must be brought up to date before the next one is asked for."""
     posed = as_posed(problem, bound)
     yield posed
-    if problem.route_policy is RoutePolicy.ALL and not (problem.has_groups or problem.initial):
+    if problem.route_policy is RoutePolicy.ALL and not (
+        problem.has_groups or problem.initial or bound.is_unlisted
+    ):
         yield from _on_runtime_routes(posed, best, deadline)
     if problem.compression:
         yield from compression_variants(posed, best, deadline)

@@ -59,13 +59,15 @@ class DualBound:
         return self.router if self.is_unlisted else self.routes
 
     @cached_property
+    def listed_routes(self) -> Routes:
+        return self.router.routes() if self.is_unlisted else self.routes
+
+    @cached_property
     def network(self) -> Network:
         """With every pair's route."""
-        if self.is_unlisted:
-            return Network.of(self.active.topology, self.active.route_policy, self.router.routes())
-        if self.routes is self.active.arcs:
+        if self.listed_routes is self.active.arcs:
             return self.active
-        return Network.of(self.active.topology, self.active.route_policy, self.routes.expanded())
+        return Network.of(self.active.topology, self.active.route_policy, self.listed_routes.expanded())
 
 
 def prove_bound(contraction: Contraction, deadline: Deadline) -> DualBound:

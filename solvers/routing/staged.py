@@ -60,7 +60,7 @@ def _staging(instance: Instance) -> Staging:
     bound = instance.variant.bound
     with instance.deadline.stage("paths"):
         log.info("staging")
-        return bound.staging or Staging(bound.router, bound.base or bound.certificate, instance.deadline)
+        return bound.staging or Staging(bound.router, bound.certificate, instance.deadline)
 
 
 def _rounded(instance: Instance, most: int) -> StagedRouting:

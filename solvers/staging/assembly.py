@@ -4,7 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import accumulate, pairwise, zip_longest
+from itertools import accumulate, pairwise, product, zip_longest
 
 import numpy as np
 
@@ -106,10 +106,10 @@ def _host_stages(
     classes, together = lanes.classes, defaultdict[tuple[int, int], dict[HostTree, int]](dict)
     for tree, count in counts.items():
         together[tree.lane, tree.host_class][tree] = count
-    rooted, early, late, patches = [], [], [], []
+    rooted, early, late, patches = list[list[Stage]](), list[list[Stage]](), [], []
     for (lane, host_class), own in together.items():
         core, ranks = cores[lane], classes.ranks[classes.of_host == host_class]
-        holders = core.allgathers[0].blocks if core.allgathers else None
+        holders = core.allgathers[0].blocks if core.allgathers and not lanes.all[lane].in_switch else None
         edges = np.array([core.holders.start[0], core.holders.start[0] + sum(own.values())])
         # With few holders of a block, a patch is spread evenly only if it takes a part of every block.
         if (
@@ -155,16 +155,22 @@ def _tree_stages(tree: HostTree, fed: Bools, ranks: Ints, runs: list[range]) -> 
             np.arange(len(roots)).repeat(len(runs)), roots.repeat(len(runs)), *np.tile(spans, len(roots))
         )
         stages.append(
-            Stage(reduces=False, blocks=blocks, members=Members(group, ranks[:, child].ravel()[member]))
+            Stage(
+                reduces=False,
+                blocks=blocks,
+                members=Members(group, ranks[:, child].ravel()[member]),
+                in_switch=tree.in_switch,
+            )
         )
     return stages
 
 
 def _side_by_side(pipelines: Sequence[Sequence[Stage]]) -> list[Stage]:
-    """The first stages of all as one stage, and so on."""
+    """The first stages of all as one stage, and so on. Those in switches are a stage of their own."""
     merged = []
-    for row in zip_longest(*pipelines):
-        stages = [stage for stage in row if stage]
+    for row, in_switch in product(zip_longest(*pipelines), (False, True)):
+        if not (stages := [stage for stage in row if stage and stage.in_switch == in_switch]):
+            continue
         firsts = np.cumsum([0, *(stage.groups for stage in stages)])
         blocks = (s.blocks._replace(group=s.blocks.group + k) for s, k in zip(stages, firsts, strict=False))
         members = (
@@ -175,6 +181,7 @@ def _side_by_side(pipelines: Sequence[Sequence[Stage]]) -> list[Stage]:
                 reduces=False,
                 blocks=Blocks(*map(np.concatenate, zip(*blocks, strict=True))),
                 members=Members(*map(np.concatenate, zip(*members, strict=True))),
+                in_switch=in_switch,
             )
         )
     return merged

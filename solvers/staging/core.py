@@ -6,6 +6,7 @@ So a gateway receives every chunk once, and sends no more than that, however une
 
 import math
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -65,7 +66,7 @@ def core_stages(gateways: Ints, levels: Ints, chunks: int, root: int | None) -> 
     )  # a group's holders, by where their chunks start
     order = np.argsort(keys)
     keys, rank = keys[order], rank[order]
-    for lower, upper in zip(levels, levels[1:], strict=False):
+    for lower, upper in pairwise(levels):
         parent, child = np.unique(np.array([upper, lower]), axis=1)
         parent_of = np.zeros(child.max() + 1, dtype=np.int64)
         parent_of[child] = parent
@@ -89,8 +90,20 @@ def core_stages(gateways: Ints, levels: Ints, chunks: int, root: int | None) -> 
         Holders(rank[own], keys[own] % stride, np.diff(keys[own] % stride, append=chunks))
         for own in (keys // stride == each for each in np.unique(keys // stride))
     ]
-    scatters = [_scatter(inner, outer, chunks) for inner, outer in zip(shells, shells[1:], strict=False)]
+    scatters = [_scatter(inner, outer, chunks) for inner, outer in pairwise(shells)]
     return Core(shells[0], scatters, allgathers)
+
+
+def switched_core(gateways: Ints, chunks: int, root: int) -> Core:
+    """One gateway holds all chunks, and the switches copy them to the others."""
+    rank, start, size = np.array([[gateways[root]], [0], [chunks]])
+    stage = Stage(
+        reduces=False,
+        blocks=Blocks(0 * rank, rank, start, size),
+        members=Members(0 * gateways, gateways),
+        in_switch=True,
+    )
+    return Core(Holders(rank, start, size), [], [stage] * (len(gateways) > 1))
 
 
 def sends(src: Ints, dst: Ints, start: Ints, chunks: Ints) -> Stage:
@@ -104,8 +117,10 @@ def sends(src: Ints, dst: Ints, start: Ints, chunks: Ints) -> Stage:
 
 def _scatter(src: Holders, dst: Holders, chunks: int) -> Stage:
     start = np.union1d(src.start, dst.start)
-    ends = (each.rank[np.searchsorted(each.start, start, side="right") - 1] for each in (src, dst))
-    return sends(*ends, start, np.diff(start, append=chunks))
+    senders, receivers = (
+        each.rank[np.searchsorted(each.start, start, side="right") - 1] for each in (src, dst)
+    )
+    return sends(senders, receivers, start, np.diff(start, append=chunks))
 
 
 def nested(groups: Ints, count: int, fan_out: int) -> Ints:

@@ -75,7 +75,7 @@ class HostClasses:
         return len(self.first)
 
     def on_rows(self, loads: Sparse, times: Floats | Ints) -> Sparse:
-        """From bytes on resources to the mean time of each row, if each line of `loads` goes so many times."""
+        """From bytes on resources to each row's mean time, if each line of `loads` goes so many times."""
         value = loads.value * self._time[loads.column] * times[loads.row]
         return Sparse.of(loads.row, self._row[loads.column], value, loads.height, len(self.row_class))
 

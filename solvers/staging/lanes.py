@@ -7,14 +7,15 @@ gets the lane by a *patch*: from many *helpers* of the core, a little from each,
 All is said of the broadcast. A reduction runs the same stages backwards.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 
 import numpy as np
 
 from synth.model.arrays import Bools, Floats, Ints, Sparse
 from synth.model.collective import NONE, Demand, Phase
-from synth.solvers.staging.core import Core, core_stages, nested
+from synth.model.switch_loads import switch_loads
+from synth.solvers.staging.core import Core, core_stages, nested, switched_core
 from synth.solvers.staging.host_classes import HostClasses
 from synth.solvers.staging.rails import Rails
 
@@ -31,6 +32,7 @@ class Shape:
     near_helpers: bool  # they are under the odd host's own leaf
     fan_out: int  # the most members of a group on a rail
     most_helpers: int  # of a patch
+    in_switch: bool  # switches may copy and add
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +40,7 @@ class Lane:
     rail: int
     core: Bools  # by class, as is the next
     helpers: Bools
+    in_switch: bool = False  # across the core
 
 
 class Lanes:
@@ -53,7 +56,7 @@ class Lanes:
         self.all = self._choices()
         # All cores are grouped alike, so that a gateway has the same peers in each.
         self._levels = nested(rails.groups[: None if shape.by_level else 0], rails.hosts, shape.fan_out)
-        self._sent: dict[tuple[bytes, int], float] = {}
+        self._sent: dict[object, float] = {}
 
     def _choices(self) -> list[Lane]:
         """For each rail, cores without the hosts that are slowest on it. The first of each rail has all."""
@@ -71,11 +74,14 @@ class Lanes:
                 helpers = core & self.healthy if mostly_healthy else core
                 if helpers.any():
                     lanes[rail, core.tobytes()] = Lane(rail, core, helpers)
-        return list(lanes.values())
+        switched = (replace(lane, in_switch=True) for lane in lanes.values() if self.shape.in_switch)
+        return [*lanes.values(), *(lane for lane in switched if self._switched_core_usage(lane))]
 
     def core(self, lane: Lane, chunks: int) -> Core:
         rails, hosts = self.rails, np.flatnonzero(lane.core[self.classes.of_host])
         root = None if self.demand.root is None else int(np.searchsorted(hosts, rails.host[self.demand.root]))
+        if lane.in_switch:
+            return switched_core(rails.gateway[lane.rail, hosts], chunks, root or 0)
         return core_stages(rails.gateway[lane.rail, hosts], self._levels[:, hosts], chunks, root)
 
     def unevenness(self, lane: Lane, chunks: int) -> float:
@@ -83,7 +89,7 @@ class Lanes:
         return max(1.0, self._most_sent(lane, chunks) / (self._most_sent(lane, FINE_CHUNKS) or 1.0))
 
     def _most_sent(self, lane: Lane, chunks: int) -> float:
-        if (key := (lane.core.tobytes(), chunks)) not in self._sent:
+        if (key := (lane.core.tobytes(), lane.in_switch, chunks)) not in self._sent:
             core, sent = self.core(lane, chunks), np.zeros(self.demand.ranks)
             for sends in (stage.sends for stage in (*core.scatters, *core.allgathers)):
                 np.add.at(sent, sends.src, (sends.stop - sends.start) / chunks)
@@ -94,11 +100,49 @@ class Lanes:
     def core_usage(self) -> Sparse:
         """Lanes by rows."""
         columns = [np.zeros((4, 0), dtype=np.int64)]
-        for number, core in enumerate(self.core(lane, FINE_CHUNKS) for lane in self.all):
+        for number, core in enumerate(
+            self.core(lane, FINE_CHUNKS) for lane in self.all if not lane.in_switch
+        ):
             for _, src, dst, start, stop in (stage.sends for stage in (*core.scatters, *core.allgathers)):
                 columns.append(np.array([np.full(len(src), number), src, dst, stop - start]))
         lane, src, dst, chunks = np.hstack(columns)
-        return self._crossing(lane, len(self.all), src, dst, chunks / FINE_CHUNKS)
+        switched = [
+            usage for each in self.all if each.in_switch and (usage := self._switched_core_usage(each))
+        ]
+        return reduce(
+            Sparse.stack,
+            switched,
+            self._crossing(lane, len(self.all) - len(switched), src, dst, chunks / FINE_CHUNKS),
+        )
+
+    def _switched_core_usage(self, lane: Lane) -> Sparse | None:
+        stages = self.core(lane, 1).allgathers
+        return (
+            self._switched_usage(int(stages[0].blocks.root[0]), stages[0].members.rank, 1) if stages else None
+        )
+
+    def _switched_usage(self, root: int, members: Ints, times: int) -> Sparse | None:
+        """One line, by rows. None unless switches can serve the root and the members in every phase."""
+        far = members[members != root]
+        near, reduces = np.full(len(far), root), ~np.repeat(self._forward, len(far))
+        src, dst = np.hstack([[near, far] if forward else [far, near] for forward in self._forward])
+        routes = self.rails.router.between(src, dst)
+        if len(far) < 2 or ((rows := routes.find(src, dst)) == NONE).any():
+            return None
+        loads, able = switch_loads(
+            self.rails.topology, routes.links.take(rows), np.full(len(src), root), reduces * 1, reduces
+        )
+        total = Sparse.of(0 * loads.row, loads.column, loads.value, 1, loads.width)
+        return self.classes.on_rows(total, np.array([times])) if able.all() else None
+
+    @cached_property
+    def switched_stars(self) -> dict[tuple[int, int], Sparse]:
+        """By class and place: the usage if the host's switch copies a lane from there to all its GPUs."""
+        classes, stars = self.classes, {}
+        for target, ranks in enumerate(classes.ranks[classes.first] if self.shape.in_switch else ()):
+            for place, rank in enumerate(ranks[ranks != NONE].tolist()):
+                stars[target, place] = self._switched_usage(rank, ranks[ranks != NONE], classes.size[target])
+        return {key: usage for key, usage in stars.items() if usage}
 
     def _crossing(
         self, line: Ints, lines: int, src: Ints, dst: Ints, part: Floats, own: bool = True

@@ -39,7 +39,7 @@ class PatchStages(NamedTuple):
 
 
 def patch_stages(rails: Rails, patches: list[Patch], port_chunks: float, most_helpers: int) -> PatchStages:
-    """Each run goes to the helpers whose gateways have had the least. Each sends about `port_chunks` anyway."""
+    """Each run goes to the helpers that have had the least. A gateway sends about `port_chunks` anyway."""
     load, rows = np.zeros(len(rails.host)), PatchStages([], [], [], [])._asdict()
     relayed: dict[int, list[range]] = defaultdict(list)  # a relay has room for one partial sum of a chunk
     on_rail = (

@@ -82,7 +82,7 @@ class Rails:
 
     @cached_property
     def gateway(self) -> Ints:
-        """Rails by hosts. A rail starts at a healthy host's GPU, and takes the nearest GPU of each other host.
+        """Rails by hosts. A rail starts at a healthy host's GPU, and takes each other host's nearest.
 
         Hosts under one leaf go by one of their own, so that a rail stays on one of the leaf's switches.
         """

@@ -28,10 +28,13 @@ class RelayShares:
     background: Floats  # of each row, from the shards that stay in their hosts
 
     def in_chunks(self, count: int) -> Ints:
-        """Of so many in a shard. Each chunk that rounding down leaves over takes the rail that it loads least."""
+        """Of so many in a shard. Each that rounding down leaves over takes the rail that it loads least."""
         rails = self.shares.shape[2]
         chunks = np.floor(self.shares * count + 1e-6).astype(np.int64).reshape(-1, rails)
-        load, usage = self.background * count + self.usage.column_sums(chunks.ravel() * 1.0), self.usage
+        load, usage = (
+            self.background * count + self.usage.column_sums(chunks.ravel().astype(float)),
+            self.usage,
+        )
         weight = usage.row_sums(np.ones(usage.width)).reshape(-1, rails).max(axis=1)
         for pair in np.argsort(-weight, kind="stable").tolist():
             ways = np.flatnonzero(self.allowed.reshape(-1, rails)[pair])
@@ -81,7 +84,7 @@ def relay_shares(rails: Rails, demand: Demand, unit_bytes_per_s: float) -> Relay
         arcs = local.find(*(end[relayed] for end in ends))
         inside = Sparse.of(line[relayed], arcs, np.ones(len(arcs)), count * kinds, len(local)).times(usage)
         ports = Sparse.of(
-            line, rail * len(classes) + own, classes.size[own] * 1.0, count * kinds, port.height
+            line, rail * len(classes) + own, classes.size[own].astype(float), count * kinds, port.height
         )
         sides.append(inside.plus(ports.times(port)))
     members, hosts = np.bincount(rank_class), classes.size[host_class]
@@ -89,7 +92,9 @@ def relay_shares(rails: Rails, demand: Demand, unit_bytes_per_s: float) -> Relay
     a, b, rail = np.indices((kinds, kinds, count)).reshape(3, -1)
     columns = np.arange(len(a))
     out, into = (
-        Sparse.of(columns, rail * kinds + near, peers[near, far] * 1.0, len(a), side.height).times(side)
+        Sparse.of(columns, rail * kinds + near, peers[near, far].astype(float), len(a), side.height).times(
+            side
+        )
         for near, far, side in ((a, b, sides[0]), (b, a, sides[1]))
     )
     served = classes.gateway[:, host_class].T != NONE
@@ -98,7 +103,7 @@ def relay_shares(rails: Rails, demand: Demand, unit_bytes_per_s: float) -> Relay
         raise NotApplicableError("for alltoall, it needs a rail between any two hosts")
 
     master = KindProgram(classes.row_class, classes.row_rate, rails.healthy[classes.first])
-    background = usage.column_sums(np.isin(local.src, ranks) * 1.0)
+    background = usage.column_sums(np.isin(local.src, ranks).astype(float))
     master.add_column([(master.program.add_row(low=1.0, high=1.0), 1.0), *enumerate(background.tolist())])
     totals, terms = [master.program.add_row(low=1.0, high=1.0) for _ in range(kinds**2)], both.lists()
     chosen = [

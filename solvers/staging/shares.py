@@ -12,7 +12,7 @@ column generation, where T alone would price only the worst.
 """
 
 import logging
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -23,7 +23,7 @@ from synth.solvers.backends.lp import LinearProgram
 from synth.solvers.baselines.cluster import NotApplicableError
 from synth.solvers.deadline import Deadline
 from synth.solvers.staging.host_trees import HostTrees, cheap_trees
-from synth.solvers.staging.lanes import Lanes
+from synth.solvers.staging.lanes import SOURCE, Lanes
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +44,7 @@ class HostTree:
     level: Ints
     most_hops: int  # that trees were allowed when this one was found
     usage: tuple[Ints, Floats] = field(repr=False)
+    in_switch: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,11 +98,12 @@ class _Generation:
         self._level_cost = LEVEL_COST / np.where(odd, odd.sum(), 1)
 
     def run(self, deadline: Deadline) -> Shares:
-        """A level costs the pipeline the same however little takes it, so trees get deeper only for a gain."""
+        """A level costs the pipeline the same however little takes it, so each must bring a gain."""
         if not self._lanes.all:
             raise NotApplicableError("it needs a rail that serves the root")
         best: Shares | None = None
-        for self._most_hops in range(1, self._lanes.classes.places + 1):
+        for hops in range(1, self._lanes.classes.places + 1):
+            self._most_hops = hops
             if self._columns or self._start():
                 found = self._generate(deadline)
                 if best and found.time * (1 + HOP_GAIN) > best.time:
@@ -116,7 +118,9 @@ class _Generation:
         """With each rail's largest core."""
         trees = self._cheapest(np.zeros(len(self._lanes.classes.row_class)))
         usable = np.flatnonzero(np.isfinite(trees.cost).all(axis=1)).tolist()
-        for lane in {self._lanes.all[k].rail: k for k in reversed(usable)}.values():
+        for lane in {
+            (self._lanes.all[k].rail, self._lanes.all[k].in_switch): k for k in reversed(usable)
+        }.values():
             self._add_lane(lane, trees)
         return bool(usable)
 
@@ -147,7 +151,7 @@ class _Generation:
         deepest = max(tree.most_hops for tree in full.trees)
         program.drop(k for tree, k in self._columns.items() if tree.most_hops > deepest)
         while True:
-            volumes = Counter[int]()
+            volumes = defaultdict[int, float](float)
             for tree, share in best.trees.items():
                 volumes[tree.lane] += share
             rails = Counter(self._lanes.all[lane].rail for lane in volumes)
@@ -182,26 +186,45 @@ class _Generation:
         rows = [self._master.program.add_row(low=0.0, high=0.0) for _ in trees.cost[lane]]
         self._class_rows[lane], (usage,) = rows, self._lanes.core_usage.take(np.array([lane])).lists()
         self._master.add_column([(self._total, 1.0), *((row, -1.0) for row in rows), *usage])
-        for host_class in range(len(rows)):
+        for host_class, source in enumerate(self._lanes.sources[lane].tolist()):
             self._add_tree(lane, host_class, trees)
+            if star := self._lanes.switched_stars.get((host_class, source)):
+                parent = np.where(trees.parent[lane, host_class] == NONE, NONE, source)
+                parent[source], own = SOURCE, (star.column, star.value)
+                self._add(
+                    HostTree(
+                        lane=lane,
+                        host_class=host_class,
+                        parent=parent,
+                        level=(parent >= 0) * 1,
+                        most_hops=1,
+                        usage=own,
+                        in_switch=True,
+                    )
+                )
 
     def _add_tree(self, lane: int, host_class: int, trees: HostTrees) -> None:
         parent, level = trees.parent[lane, host_class].copy(), trees.level[lane, host_class].copy()
         if (key := (lane, host_class, parent.tobytes())) not in self._known:
             self._known.add(key)
             usage = self._lanes.tree_usage(self._lanes.all[lane], host_class, parent)
-            terms = [
-                (self._class_rows[lane][host_class], 1.0),
-                *zip(*(each.tolist() for each in usage), strict=True),
-            ]
-            tree = HostTree(
-                lane=lane,
-                host_class=host_class,
-                parent=parent,
-                level=level,
-                most_hops=self._most_hops,
-                usage=usage,
+            self._add(
+                HostTree(
+                    lane=lane,
+                    host_class=host_class,
+                    parent=parent,
+                    level=level,
+                    most_hops=self._most_hops,
+                    usage=usage,
+                )
             )
-            self._columns[tree] = self._master.add_column(
-                terms, float(self._level_cost[host_class] * level.max())
-            )
+
+    def _add(self, tree: HostTree) -> None:
+        rows, times = tree.usage
+        terms = [
+            (self._class_rows[tree.lane][tree.host_class], 1.0),
+            *zip(rows.tolist(), times.tolist(), strict=True),
+        ]
+        self._columns[tree] = self._master.add_column(
+            terms, float(self._level_cost[tree.host_class] * tree.level.max())
+        )

@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from synth.model.certificate import Certificate
-from synth.model.collective import Demand, Participants, Phase
+from synth.model.collective import Participants, Phase
 from synth.model.pair_loads import PairLoads
 from synth.model.router import Router
-from synth.model.routes import MAX_ROUTES
+from synth.model.routes import MAX_ROUTES, RoutePolicy
 from synth.model.schedule import Schedule
 from synth.solvers.baselines.cluster import NotApplicableError
 from synth.solvers.deadline import Deadline
@@ -24,7 +24,7 @@ from synth.solvers.staging.shares import Shares, best_shares
 log = logging.getLogger(__name__)
 
 FAN_OUT = 8
-"""The most members of a group on a rail. One more level costs a hop, and one more peer a fence in each pass."""
+"""The most members of a group on a rail. A further level costs a hop, and a further peer a fence."""
 _MOST_HELPERS = 32  # of a patch
 
 
@@ -47,10 +47,10 @@ class Staging:
         rails = Rails(router, levels or Levels.of(topology))
         collective, self._demand, self.rails = demand.collective, demand, rails
         self.aim = STAGED_SHARE
-        """The share that will do. It is less where NVLink sets the time, if the bound counts on more of that."""
+        """The share that will do. It is less if NVLink sets the time, as the bound counts on all of that."""
         self._shares: Shares | RelayShares
         if Phase.UNICAST not in collective.phases:
-            self._shares = _best_shape(rails, demand, bound_bytes_per_s, deadline)
+            self._shares = _best_shape(rails, bound, deadline)
             self.share, lanes = 1 / self._shares.time, self._shares.lanes
             times = row_times(lanes, in_chunks(self._shares, FINE_CHUNKS))
             if times[lanes.classes.on_fabric].max(initial=0.0) * self.share > CLOSE_TO_BOUND:
@@ -88,10 +88,14 @@ class Staging:
         return 1 / float(row_times(shares.lanes, counts).max()), lambda: assembled(shares.lanes, counts)
 
 
-def _best_shape(rails: Rails, demand: Demand, bound_bytes_per_s: float, deadline: Deadline) -> Shares:
+def _best_shape(rails: Rails, bound: Certificate, deadline: Deadline) -> Shares:
     """Levels spare the uplinks, and so do near helpers. Without levels, hosts are loaded most evenly."""
     transport = rails.topology.transport
     senders = transport.incast if transport and transport.incast else None
+    # With a shard for each rank, all must still send or receive the whole buffer.
+    in_switch = (
+        bound.in_switch and bound.route_policy is RoutePolicy.ALL and not bound.demand.collective.sharded
+    )
     choices = [(True, False)]
     if len(rails.groups):
         choices += [(True, True)] * (not rails.healthy.all()) + [(False, False)]
@@ -99,9 +103,13 @@ def _best_shape(rails: Rails, demand: Demand, bound_bytes_per_s: float, deadline
     for by_level, near_helpers in choices:
         fan_out, most_helpers = (2, 1) if senders and senders < _MOST_HELPERS else (FAN_OUT, _MOST_HELPERS)
         shape = Shape(
-            by_level=by_level, near_helpers=near_helpers, fan_out=fan_out, most_helpers=most_helpers
+            by_level=by_level,
+            near_helpers=near_helpers,
+            fan_out=fan_out,
+            most_helpers=most_helpers,
+            in_switch=in_switch,
         )
-        found.append(best_shares(Lanes(rails, demand, shape, bound_bytes_per_s), deadline))
+        found.append(best_shares(Lanes(rails, bound.demand, shape, bound.bytes_per_s), deadline))
         log.debug("staged: %s reaches %.2f%% of the bound", shape, 100 / found[-1].time)
         if found[-1].time * CLOSE_TO_BOUND <= 1 or deadline.passed():
             break

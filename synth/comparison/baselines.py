@@ -211,8 +211,8 @@ class _Trial:
         served = within_reach([served], problem)[0] if best.candidate.loadable else served
         sized = SizedSchedule(best.candidate.schedule, size_bytes, served.min_bytes, served.max_bytes)
         plan = plan_to_json(Plan(self._certificate, (sized,)))
-        require_sound(plan, None, proof.routes)
+        require_sound(plan, None, proof.route_source)
         exports = export(served, problem) if best.candidate.loadable else ()
         for file in exports:
-            require_sound(file.text, problem.target, proof.routes)
+            require_sound(file.text, problem.target, proof.route_source)
         return {f"{self.demand.collective.name}.plan.json": plan} | {file.name: file.text for file in exports}

@@ -43,7 +43,9 @@ class SwitchedEvaluator(BaselineEvaluator):
                 Multimem(k, host[k], (), 1),
             )
         ]
-        self._machine = SwitchedTopology(self.topology, self.routes, Symmetry(ranks), tuple(operations))
+        self._machine = SwitchedTopology(
+            self.topology, self.bound.listed_routes, Symmetry(ranks), tuple(operations)
+        )
 
     def machine(self, schedule: Schedule) -> RoutedTopology:
         return self._machine

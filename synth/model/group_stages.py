@@ -7,7 +7,7 @@ reduce-scatter. Among the stages that reduce, a copy moves a partial sum to a ra
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -159,15 +159,32 @@ class GroupStages(Staged):
             read, write = join(rank, written[1])
             overlap = (start[read] < written[3, write]) & (written[2, write] < stop[read])
             found.append(np.unique((group[read[overlap]] + first) * groups + written[0, write[overlap]]))
-            written = np.hstack([written, stage.accesses(writes=True) + [[first], [0], [0], [0]]])
+            written = np.hstack([written, stage.accesses(writes=True) + first * np.eye(4, 1, dtype=np.int64)])
         return np.array(np.divmod(np.concatenate(found), groups))
 
     def table_of(self, rank: int | None) -> TransferTable:
-        """In an allgather, an owner is not sent its own chunks."""
-        sends, layout = self._sends, self.layout
-        if rank is not None:
-            own = (sends.src == rank) | (sends.dst == rank)
-            sends = Sends(*(column[own] for column in sends))
+        _, src, dst, _, _ = self._sends
+        return self._table(np.flatnonzero((rank is None) | (src == rank) | (dst == rank)))
+
+    def one_chunk(self) -> TransferTable:
+        table = self._table(np.flatnonzero(self._sends.start == 0))
+        table = table.take((table.owner == self.layout.owner[0]) & (table.first == self.layout.first[0]))
+        return replace(table, first=0 * table.first, reduce=np.maximum.accumulate(table.reduce[::-1])[::-1])
+
+    def renamed(self, rank: Ints) -> "GroupStages":
+        stages = (
+            replace(
+                each,
+                blocks=each.blocks._replace(root=rank[each.blocks.root]),
+                members=each.members._replace(rank=rank[each.members.rank]),
+            )
+            for each in self.stages
+        )
+        return GroupStages(layout=self.layout._replace(owner=rank[self.layout.owner]), stages=tuple(stages))
+
+    def _table(self, which: Ints) -> TransferTable:
+        """Of some sends. In an allgather, an owner is not sent its own chunks."""
+        sends, layout = Sends(*(column[which] for column in self._sends)), self.layout
         first, count = self._runs(sends)
         run, edges = ranges(first, count), layout.edges
         group, src, dst, start, stop = (column.repeat(count) for column in sends)

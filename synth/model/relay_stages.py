@@ -4,8 +4,9 @@ Ranks fall into *classes*. Every shard from one class to another is divided amon
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -47,12 +48,12 @@ class RelayStages(Staged):
             amounts = np.array([self.chunks[..., rail], self.chunks[..., rail] > 0])
             out, into = ((each[:, self.rank_class] * elsewhere).sum(axis=2) for each in (amounts, amounts.mT))
             between = (kinds.T @ amounts @ kinds)[:, kind[a], kind[b]]
-            for stage, *rows in (
+            each_stage: tuple[tuple[Any, ...], ...] = (
                 (_TO_GATEWAY, host, ranks, gateway[host], *out),
                 (_ALONG_RAIL, kind[a] * len(census) + kind[b], gateway[a], gateway[b], *between),
                 (_FROM_GATEWAY, host, gateway[host], ranks, *into),
-            ):
-                legs.append(np.array([np.full(len(rows[0]), stage), np.full(len(rows[0]), rail), *rows]))
+            )
+            legs += [np.array(np.broadcast_arrays(stage, rail, *rows)) for stage, *rows in each_stage]
         every = np.hstack(legs)
         return every[:, (every[3] != every[4]) & (every[5] > 0)]
 
@@ -88,17 +89,27 @@ class RelayStages(Staged):
         return distinct_columns(np.array([reads[2, read], writes[2, write]]))[0]
 
     def table_of(self, rank: int | None) -> TransferTable:
-        host, ranks = self.host, len(self.host)
-        near = np.ones(ranks, dtype=bool) if rank is None else host == host[rank]
-        owner, peer = np.nonzero((near[:, None] | near) & ~np.eye(ranks, dtype=bool))
+        near = np.ones(len(self.host), dtype=bool) if rank is None else self.host == self.host[rank]
+        table = self._table(*np.nonzero((near[:, None] | near) & ~np.eye(len(near), dtype=bool)))
+        return table if rank is None else table.take((table.src == rank) | (table.dst == rank))
+
+    def one_chunk(self) -> TransferTable:
+        table = self._table(np.array([len(self.host) - 1]), np.array([0]))
+        return table.take(table.first == 0)
+
+    def renamed(self, rank: Ints) -> "RelayStages":
+        old, gateway = np.argsort(rank), np.append(rank, NONE)[self.gateway]
+        return replace(self, host=self.host[old], rank_class=self.rank_class[old], gateway=gateway)
+
+    def _table(self, owner: Ints, peer: Ints) -> TransferTable:
+        host = self.host
         chunks = self.chunks[self.rank_class[owner], self.rank_class[peer]]
         chunks[host[owner] == host[peer]] = np.eye(len(self.gateway), dtype=np.int64)[0] * chunks[0].sum()
         shard, rail = np.nonzero(chunks)
         owner, peer, first = owner[shard], peer[shard], (chunks.cumsum(axis=1) - chunks)[shard, rail]
         relays = np.where(host[owner] == host[peer], peer, self.gateway[rail, host[np.array([owner, peer])]])
         path = np.array([owner, *relays, peer])
-        moves = (path[:-1] != path[1:]) & (rank is None or (path[:-1] == rank) | (path[1:] == rank))
-        stage, run = np.nonzero(moves)
+        stage, run = np.nonzero(path[:-1] != path[1:])
         return TransferTable(
             round=stage,
             src=path[stage, run],

@@ -10,9 +10,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from synth.model.arrays import Bools, Ints
 from synth.model.collective import Demand
 from synth.model.errors import InputError
+from synth.model.routes import Routes
+from synth.model.switch_loads import SwitchLoads, switch_loads
+from synth.model.topology import Topology
 from synth.model.transfers import Transfer, TransferTable
 
 MAX_EXPANDED_TRANSFERS = 2**23
@@ -31,6 +36,14 @@ class Messages:
     reduces: Bools  # likewise
     in_switch: Bools  # likewise
 
+    def switch_loads(self, topology: Topology, routes: Routes) -> SwitchLoads:
+        """Each message of a group that is not in switches is a tree by itself. All must have `routes`."""
+        reduces, joined = self.reduces[self.group], self.in_switch[self.group]
+        root = np.where(reduces, self.dst, self.src)
+        tree = np.where(joined, self.group * topology.gpus + root, -1 - np.arange(len(root)))
+        links = routes.links_from(routes.find(self.src, self.dst), self.src)
+        return switch_loads(topology, links, root, tree, reduces)
+
 
 class Staged(Sequence[Transfer]):
     """As a sequence it is its transfers, one round to a stage, which are listed only if they are read."""
@@ -47,6 +60,14 @@ class Staged(Sequence[Transfer]):
     @abstractmethod
     def table_of(self, rank: int | None) -> TransferTable:
         """The transfers that the rank sends or receives, or those of all ranks, in one order."""
+
+    @abstractmethod
+    def one_chunk(self) -> TransferTable:
+        """The way of one chunk, for a picture. All that moves partial sums counts as reducing."""
+
+    @abstractmethod
+    def renamed(self, rank: Ints) -> "Staged":
+        """With each rank r called `rank[r]`."""
 
     @abstractmethod
     def fault(self, demand: Demand, shares: Sequence[int]) -> str | None:

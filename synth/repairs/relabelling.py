@@ -88,11 +88,15 @@ def relabelled(plan: Plan, target: Topology, permutation: Ints) -> Plan | None:
     weights = np.bincount(moved, plan.certificate.weights, len(moved)).astype(float)
     schedules = (replace(entry, schedule=_renamed(entry.schedule, permutation)) for entry in plan.schedules)
     group = plan.certificate.symmetry and _conjugated(plan.certificate.symmetry, permutation)
-    return Plan(replace(plan.certificate, topology=target, weights=weights, symmetry=group), tuple(schedules))
+    parts = plan.certificate.partition
+    parts = parts and replace(parts, part=parts.part[np.argsort(permutation)])
+    proof = replace(plan.certificate, topology=target, weights=weights, symmetry=group, partition=parts)
+    return Plan(proof, tuple(schedules))
 
 
 def _renamed(schedule: Schedule, permutation: Ints) -> Schedule:
-    table = schedule.table.relabelled(np.append(permutation, NONE).take)
+    staged, rank = schedule.staged, permutation[: schedule.demand.ranks]
+    table = schedule.table.relabelled(np.append(rank, NONE).take) if staged is None else staged.renamed(rank)
     shares = np.empty(schedule.demand.ranks, dtype=np.int64)
     shares[permutation[: len(shares)]] = schedule.shares
     symmetry = _conjugated(schedule.symmetry, permutation)

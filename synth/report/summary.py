@@ -88,7 +88,10 @@ def time_rows(
     if runtime:
         return rows
     if not executor:
-        return [*rows, labelled("executor", f"cannot run this: {NO_ROUTE}")]
+        return [
+            *rows,
+            labelled("executor", f"not predicted: {NO_ROUTE}, or the plan is staged on over 1,024 GPUs"),
+        ]
     time = _time(executor.time_us, size, bus_factor)
     return [*rows, labelled("executor", f"predicted {time}, {ON_EXECUTOR}, {limited_by(executor)}")]
 
@@ -132,7 +135,7 @@ def _executor_remark(solution: Solution) -> str:
     """For the plan that lies beside a runtime's files."""
     last = solution.ranges[-1]
     if not last.executor:
-        return labelled("executor", f"cannot run this: {NO_ROUTE}")
+        return labelled("executor", f"not predicted: {NO_ROUTE}, or the plan is staged on over 1,024 GPUs")
     at = f" at {format_size(last.prediction.size_bytes)}" if solution.problem.is_range else ""
     verdict = and_gain(last.executor_speedup)
     return labelled("executor", f"predicted {last.executor.time_us:,.1f} us{at}{verdict}")

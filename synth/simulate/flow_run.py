@@ -68,7 +68,7 @@ class FlowRun:
         return inputs, own
 
     def _advance(self, step: float, most: Floats, arrived: Bools) -> None:
-        """`most` is the progress that each flow's connections allow. All of those `arrived` can be sent on."""
+        """`most` is the progress that each flow's connections allow. Some flows have `arrived` in full."""
         wanted = self._allowed(step, np.minimum(most, self._offered_rate * step), arrived)
         granted, offered = self._share(np.minimum(wanted, most), step)
         granted = np.minimum(granted, self._allowed(step, granted, arrived))

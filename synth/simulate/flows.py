@@ -47,6 +47,9 @@ class Flows:
         bundle = first_alike(messages.src, messages.dst, messages.stage[messages.group])
         bundled = np.bincount(bundle, messages.chunks)[bundle]
         part = messages.chunks / bundled
+        root = np.where(messages.reduces[messages.group], messages.dst, messages.src)
+        tree = first_alike(messages.group, root)
+        once = np.where(messages.in_switch[messages.group], 1 / np.bincount(tree)[tree], 1.0)  # for the root
         traits = np.zeros((3, len(messages.stage)))
         for trait, values in zip(traits, (alone_s / part, bundled, connections.latency_s), strict=True):
             np.maximum.at(trait, messages.group, values * 1.0)
@@ -68,7 +71,16 @@ class Flows:
 
         def by_gpu(*ends: Ints) -> Sparse:
             rows, gpus = np.tile(flow, len(ends)), np.concatenate(ends)
-            return _busiest(Sparse.of(rows, gpus, np.tile(part, len(ends)), count, ranks))
+            return _busiest(
+                Sparse.of(
+                    rows,
+                    gpus,
+                    np.tile(part, len(ends))
+                    * np.concatenate([np.where(end == root, once, 1.0) for end in ends]),
+                    count,
+                    ranks,
+                )
+            )
 
         _, target, senders = np.unique(
             messages.group * ranks + messages.dst, return_inverse=True, return_counts=True
@@ -83,7 +95,7 @@ class Flows:
             sends=by_gpu(messages.src),
             ends=by_gpu(messages.src, messages.dst),
             chunks=most(bundled),
-            alone_s=most(alone_s / part),
+            alone_s=most(alone_s / part / once),
             latency_s=most(connections.latency_s),
             networked=most(connections.networked) > 0,
             reduces=messages.reduces[first],

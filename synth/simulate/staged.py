@@ -32,13 +32,16 @@ class StagedSimulator:
         self.connections = Connections.of(
             np.array([*sent.ways, np.zeros(len(sent), dtype=np.int64)]), machine
         )
+        if (messages := self._staged.messages).in_switch.any():
+            loads = messages.switch_loads(machine.topology, machine.routes).loads
+            self.connections = replace(self.connections, loads=loads)
         self.names, self.work, self.step_count = [""] * len(sent), 0, 2 * len(sent)
-        self._link_s = self.connections.link_time_s(sent.chunks * 1.0)
+        self._link_s = self.connections.link_time_s(sent.chunks.astype(float))
         self._flows = cache(self._flows_for)
 
     def _flows_for(self, costs: Costs) -> Flows:
         """Under a transport, a pair has the connections that its load calls for."""
-        connections, chunks = self.connections, self._sent.chunks * 1.0
+        connections, chunks = self.connections, self._sent.chunks.astype(float)
         if (transport := self.machine.topology.transport) is None:
             return Flows.of(self._staged, connections, connections.busy(chunks), costs)
         rate = min(transport.connection_bytes_per_s, costs.block_bytes_per_s)

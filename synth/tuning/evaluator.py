@@ -69,12 +69,16 @@ class Evaluator:
     def machine(self, schedule: Schedule) -> RoutedTopology:
         return RoutedTopology(
             self.topology,
-            routes_for(schedule, self.routes) if schedule.routes is None else schedule.routes,
+            routes_for(schedule, self._source(schedule)) if schedule.routes is None else schedule.routes,
             schedule.symmetry,
         )
 
+    def _source(self, schedule: Schedule) -> Routes | Router:
+        """Stages take the runtime's routes, of which the bound may have listed only some."""
+        return self.routes if schedule.staged is None else self.bound.router
+
     def within_incast(self, schedules: Sequence[Schedule]) -> bool:
-        return not schedules or not incast_fault(schedules, self.topology, self.routes)
+        return not schedules or not incast_fault(schedules, self.topology, self._source(schedules[0]))
 
     def fits(self, schedule: Schedule) -> bool:
         return self._lowered(schedule, ChannelPolicy()) is not None

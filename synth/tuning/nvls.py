@@ -106,7 +106,7 @@ def _switched(groups: SwitchGroups, shares: tuple[int, ...], evaluator: Evaluato
     plan = read_plan(parse_json(to_switch_plan_json(header, schedule, target).encode()), target, diagnostics)
     if diagnostics or max(len(gpu.blocks) for gpu in plan.gpus) > target.resident_blocks:
         return None
-    program, machine = laid_over(plan, problem.topology, evaluator.routes)
+    program, machine = laid_over(plan, problem.topology, evaluator.bound.routes)
     simulator, channels = EventSimulator(program.gpus, program.chunks, machine), Channels(channels=1)
     return Scored(
         candidate=Candidate(

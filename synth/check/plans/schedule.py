@@ -17,7 +17,7 @@ from synth.model.errors import SynthError
 from synth.model.pair_loads import routes_for
 from synth.model.plan import Plan, group_demand
 from synth.model.router import Router
-from synth.model.routes import Routes
+from synth.model.routes import RoutePolicy, Routes
 from synth.model.schedule import Schedule, Transfer, form_fault
 from synth.model.topology import Topology
 from synth.model.workload import Workload
@@ -33,6 +33,8 @@ def check_plan(plan: Plan, routes: Routes | Router, diagnostics: Diagnostics) ->
         if schedule.routes is not None and MALFORMED not in diagnostics:
             check_chosen_routes(schedule, plan.certificate, routes_for(schedule, routes), diagnostics)
             check_compression(schedule, plan.certificate, diagnostics)
+        if schedule.staged is not None and schedule.staged.messages.in_switch.any() and not diagnostics:
+            _check_switches(schedule, plan, routes, diagnostics)
         if plan.workload and MALFORMED not in diagnostics:
             _check_relays(schedule, plan.workload, diagnostics)
     if plan.workload:
@@ -43,6 +45,19 @@ def check_plan(plan: Plan, routes: Routes | Router, diagnostics: Diagnostics) ->
     for together in [schedules] if plan.workload else ([schedule] for schedule in schedules):
         if MALFORMED not in diagnostics and (fault := incast_fault(together, plan.topology, routes)):
             diagnostics.add("incast", fault)
+
+
+def _check_switches(
+    schedule: Schedule, plan: Plan, routes: Routes | Router, diagnostics: Diagnostics
+) -> None:
+    assert schedule.staged is not None
+    messages, proof = schedule.staged.messages, plan.certificate
+    able = messages.switch_loads(plan.topology, routes_for(schedule, routes)).able
+    if not (proof.in_switch and proof.route_policy is RoutePolicy.ALL):
+        diagnostics.add("no route", "a stage is in switches, which these routes do not use")
+    elif not able.all():
+        stage = messages.stage[messages.group[able.argmin()]] + 1
+        diagnostics.add("no route", f"stage {stage} branches where no switch can copy or add")
 
 
 def _check_relays(schedule: Schedule, workload: Workload, diagnostics: Diagnostics) -> None:
@@ -138,4 +153,7 @@ def _load(schedule: Schedule, topology: Topology, routes: Routes) -> Floats:
         topology, routes if schedule.routes is None else schedule.routes, schedule.symmetry
     )
     sent = table.chunks * schedule.demand.relative_sizes(table.owner, table.peer) / schedule.chunks
-    return machine.route_loads(*pairs)[0].column_sums(np.bincount(pair, sent).astype(float))[machine.stand_in]
+    load = machine.route_loads(*pairs)[0].column_sums(np.bincount(pair, sent).astype(float))[machine.stand_in]
+    if schedule.staged is not None and schedule.staged.messages.in_switch.any():
+        return schedule.staged.messages.switch_loads(topology, routes).loads.column_sums(sent)
+    return load

@@ -33,14 +33,17 @@ class _Node:
 
 def chunk_trees(activity: Activity) -> Iterator[Element]:
     """Of the shard whose first chunk takes the most hops."""
-    firsts = [transfer for transfer in activity.schedule.transfers if transfer.first == 0]
+    schedule = activity.schedule
+    listed = schedule.transfers if schedule.staged is None else schedule.staged.one_chunk()
+    firsts = [transfer for transfer in listed if transfer.first == 0]
     (owner, peer), _ = Counter((t.owner, t.peer) for t in firsts).most_common(1)[0]
     moves = [t for t in firsts if (t.owner, t.peer) == (owner, peer)]
     for reduce in dict.fromkeys(t.reduce for t in moves):
-        nodes = _tree(activity, owner, [t for t in moves if t.reduce == reduce])
+        own = [t for t in moves if t.reduce == reduce]
+        nodes = _tree(activity, root := own[-1].dst if reduce else own[0].src, own)
         hops = max(node.depth for node in nodes)
         what = "Reduced into" if reduce else "Copied from" if peer == NONE else f"Sent to rank {peer} from"
-        yield tag("h3", f"{what} rank {owner}, in {counted(hops, 'hop')}{' at most' if peer == NONE else ''}")
+        yield tag("h3", f"{what} rank {root}, in {counted(hops, 'hop')}{' at most' if peer == NONE else ''}")
         if len(nodes) > _MOST_PLAIN_NODES:
             _fold(nodes)
         yield tag("div", _drawing(activity, nodes[0], reduce), class_="scroll tree")
