@@ -95,7 +95,7 @@ class Flows:
             sends=by_gpu(messages.src),
             ends=by_gpu(messages.src, messages.dst),
             chunks=most(bundled),
-            alone_s=most(alone_s / part / once),
+            alone_s=most(alone_s / part),
             latency_s=most(connections.latency_s),
             networked=most(connections.networked) > 0,
             reduces=messages.reduces[first],
