@@ -7,7 +7,7 @@ import numpy as np
 from synth.model.pair_loads import PairLoads
 from synth.model.plan import Plan, is_plain
 from synth.model.problem import Initial
-from synth.model.router import runtime_routes
+from synth.model.router import Router
 from synth.model.routes import MAX_ROUTES
 from synth.model.schedule import Schedule
 from synth.model.symmetry import Symmetry
@@ -51,7 +51,7 @@ def _initial(instance: Instance) -> Initial:
 
 
 def _still_running(schedule: Schedule, initial: Initial, variant: Variant) -> Schedule | None:
-    problem, old, routes = variant.problem, initial.plan.certificate, variant.bound.routes
+    problem, old, bound = variant.problem, initial.plan.certificate, variant.bound
     topology, loads = problem.topology, PairLoads.of(schedule)
     if not problem.has_groups and schedule.demand != problem.demand:
         return None
@@ -62,9 +62,9 @@ def _still_running(schedule: Schedule, initial: Initial, variant: Variant) -> Sc
             old.topology.link_ends, topology.link_ends
         )
         return schedule if same and old.route_policy is problem.route_policy else None
-    if (routes.find(loads.src, loads.dst) < 0).any():
+    if loads.time_s(bound.route_source, topology) == np.inf:
         return None
-    return schedule.expanded() if routes.listable else schedule
+    return schedule.expanded() if bound.routes.listable and not bound.is_unlisted else schedule
 
 
 def warm_start(instance: Instance, size_bytes: int) -> Iterator[Proposal]:
@@ -96,16 +96,14 @@ def _require_usable(old: Plan, instance: Instance) -> None:
     variant, pairs = instance.variant, instance.problem.topology.gpus**2
     if variant.certificate.route_policy.uses_switches or not is_plain(old):
         raise NotApplicableError("it needs a plan on the runtime's routes, without switches or a codec")
-    if any(entry.schedule.staged is not None for entry in old.schedules):
-        raise NotApplicableError("it needs a plan that is not staged")
     long = variant.bound.certificate.symmetry is not None and pairs > MAX_ROUTED_TRANSFERS
-    if pairs > MAX_ROUTES or (long and not instance.forced):
+    if variant.bound.is_unlisted or pairs > MAX_ROUTES or (long and not instance.forced):
         raise NotApplicableError("it needs every pair's route, and the machine has too many")
 
 
 def _old_share(old: Plan, schedule: Schedule) -> float:
     """A schedule for small sizes left links idle on purpose, and may go on doing so."""
     certificate = old.certificate
-    routes = runtime_routes(certificate.topology, certificate.route_policy, certificate.symmetry)
+    routes = Router(certificate.topology, certificate.route_policy)
     time_s = PairLoads.of(schedule).time_s(routes, certificate.topology)
     return (1 - 1e-9) / max(time_s * certificate.bytes_per_s, 1.0)

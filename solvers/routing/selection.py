@@ -325,9 +325,9 @@ class PathSelection:
 
     def _refuse(self, method: Method, reason: str) -> None:
         """A variant with a margin only competes with an earlier one, so it may go without proposals."""
-        if self._instance.variant.bound.is_unlisted:
+        if self._instance.variant.bound.is_unlisted and method.goal is Goal.STAGED:
             raise InputError(
-                f"so many GPUs with so little symmetry take a staged schedule, and {reason}"
+                f"only the method staged serves so many GPUs with so little symmetry, and {reason}"
             ) from None
         if self._instance.forced and self._instance.variant.margin == 1:
             raise InputError(f"the method {method.name} does not apply here: {reason}") from None

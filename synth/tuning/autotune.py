@@ -3,13 +3,10 @@
 There is one search. What differs between a collective, a repair and a workload is which seeds it gets.
 """
 
-from functools import partial
 from typing import Protocol
 
-from synth.solvers.proposal import Goal
 from synth.solvers.scheduling.seeds import Seeds
 from synth.tuning.candidate import Scored
-from synth.tuning.collective import CollectiveTuning
 from synth.tuning.concurrent import ConcurrentTuning
 from synth.tuning.evaluator import Evaluator
 from synth.tuning.repair import RepairTuning
@@ -39,9 +36,6 @@ def autotune(seeds: Seeds, evaluator: Evaluator, size_bytes: int) -> Tuning:
     """
     if evaluator.problem.has_groups:
         return ConcurrentTuning(seeds, evaluator)
-    repairs = evaluator.problem.initial and evaluator.problem.fixed_sizes
-    others = partial(RepairTuning if repairs else CollectiveTuning, seeds, evaluator, size_bytes)
-    staged = next(seeds[Goal.STAGED], None)
-    if staged and evaluator.within_incast(staged.proposal.schedules):
-        return StagedTuning(staged.proposal, evaluator, size_bytes, others)
-    return others()
+    if evaluator.problem.initial and evaluator.problem.fixed_sizes:
+        return RepairTuning(seeds, evaluator, size_bytes)
+    return StagedTuning(seeds, evaluator, size_bytes)

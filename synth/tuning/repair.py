@@ -11,9 +11,9 @@ from synth.solvers.proposal import Goal, Proposal
 from synth.solvers.scheduling.seeds import Seed, Seeds
 from synth.tuning import params
 from synth.tuning.candidate import Scored
-from synth.tuning.collective import CollectiveTuning
 from synth.tuning.evaluator import Evaluator
 from synth.tuning.search import Search
+from synth.tuning.staged import StagedTuning
 
 log = logging.getLogger(__name__)
 
@@ -67,10 +67,12 @@ class RepairTuning:
         seed = next(self._seeds[Goal.WARM_START], None)
         warm, good = self._warm_start(seed) if seed else (None, False)
         bound_s = evaluator.bound.certificate.time_s(size_bytes)
+        afresh = StagedTuning(self._seeds, evaluator, size_bytes)
         if warm and (good or (evaluator.deadline.passed() and warm.prediction.link_time_s < _POOR * bound_s)):
-            return warm
-        log.info("solving afresh")
-        fresh = CollectiveTuning(self._seeds, evaluator, size_bytes).refined()
+            fresh = afresh.staged  # which takes next to no time
+        else:
+            log.info("solving afresh")
+            fresh = afresh.refined()
         if warm and fresh and warm.prediction.time_s <= _WORTH_STARTING_OVER * fresh.prediction.time_s:
             fills_worse = warm.prediction.link_time_s > fresh.prediction.link_time_s / ACCEPTABLE_SHARE
             if not fills_worse or size_bytes < BANDWIDTH_SIZE_BYTES:

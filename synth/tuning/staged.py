@@ -1,39 +1,41 @@
 """The search at one size where a staged schedule competes."""
 
-from collections.abc import Callable
+from functools import cached_property
 
 from synth.emit.lowering.channels import ChannelPolicy
-from synth.solvers.proposal import Proposal
+from synth.solvers.proposal import Goal
+from synth.solvers.scheduling.seeds import Seeds
 from synth.tuning.buffer_size import with_best_buffer
 from synth.tuning.candidate import Scored, SizeRange
 from synth.tuning.collective import CollectiveTuning
 from synth.tuning.evaluator import Evaluator
-from synth.tuning.repair import RepairTuning
 
 _NEAR_BOUND = 0.85  # without symmetry, the other methods' files take long to tune and seldom come nearer
 
 
 class StagedTuning:
-    """`others` starts the search among the other methods, which runs unless it could gain little."""
+    """The other methods run unless they could gain little. Their search starts when it is first asked for."""
 
-    def __init__(
-        self,
-        proposal: Proposal,
-        evaluator: Evaluator,
-        size_bytes: int,
-        others: Callable[[], CollectiveTuning | RepairTuning],
-    ) -> None:
-        self._evaluator, self._staged = evaluator, None
-        policy, bound_s = ChannelPolicy(phases_apart=True), evaluator.certificate.time_s(size_bytes)
-        if candidate := evaluator.candidate(proposal.schedules, policy, size_bytes):
-            self._staged = evaluator.scored(candidate, proposal, size_bytes)
-        enough = self._staged and (
-            proposal.meets_aim
-            or evaluator.bound.is_unlisted
-            or evaluator.deadline.passed()
-            or (evaluator.target.exports and bound_s >= _NEAR_BOUND * self._time_s(self._staged))
-        )
-        self._rival = None if enough else others()
+    def __init__(self, seeds: Seeds, evaluator: Evaluator, size_bytes: int) -> None:
+        self._seeds, self._evaluator, self._size_bytes = seeds, evaluator, size_bytes
+        self.staged: Scored | None = None
+        if (seed := next(seeds[Goal.STAGED], None)) and evaluator.within_incast(seed.proposal.schedules):
+            candidate = evaluator.candidate(
+                seed.proposal.schedules, ChannelPolicy(phases_apart=True), size_bytes
+            )
+            self.staged = candidate and evaluator.scored(candidate, seed.proposal, size_bytes)
+
+    @cached_property
+    def _rival(self) -> CollectiveTuning | None:
+        evaluator, staged = self._evaluator, self.staged
+        if evaluator.bound.is_unlisted or (
+            staged and (staged.proposal.meets_aim or evaluator.deadline.passed())
+        ):
+            return None
+        bound_s = evaluator.certificate.time_s(self._size_bytes)
+        if staged and evaluator.target.exports and bound_s >= _NEAR_BOUND * self._time_s(staged):
+            return None
+        return CollectiveTuning(self._seeds, evaluator, self._size_bytes)
 
     @property
     def best(self) -> Scored | None:
@@ -47,12 +49,9 @@ class StagedTuning:
         return self._faster(self._rival.refined(effort) if self._rival else None)
 
     def _faster(self, rival: Scored | None) -> Scored | None:
-        return min(filter(None, (rival, self._staged)), key=self._time_s, default=None)
+        return min(rival, self.staged, key=self._time_s) if rival and self.staged else rival or self.staged
 
     def _time_s(self, scored: Scored) -> float:
         """Stages fill their pipeline by passes, so they gain the most from a small buffer."""
-        evaluator, size_bytes = self._evaluator, scored.prediction.size_bytes
-        (best,) = with_best_buffer(
-            [SizeRange(scored, size_bytes, size_bytes)], evaluator.problem, evaluator.deadline
-        )
-        return best.prediction.time_s
+        evaluator, alone = self._evaluator, SizeRange(scored, self._size_bytes, self._size_bytes)
+        return with_best_buffer([alone], evaluator.problem, evaluator.deadline)[0].prediction.time_s
