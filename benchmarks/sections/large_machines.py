@@ -115,7 +115,12 @@ def _steps(case: Case) -> Row:
 def count_steps(schedule: Schedule) -> int:
     """In a step, a link carries one chunk that its sender already has. Every rank's sends are replayed."""
     ranks = range(schedule.demand.ranks)
-    sends = sorted((k, t) for rank in ranks for k, t in schedule.transfers_of(rank) if t.src == rank)
+    sends = sorted(
+        (k, t)
+        for rank in ranks
+        for k, t in zip(*schedule.transfers_at(np.array([rank]))[1:], strict=True)
+        if t.src == rank
+    )
     done: dict[tuple[int, ...], int] = defaultdict(int)
     for _, t in sends:
         step = max(done[t.src, t.dst], done[t.src, t.owner, t.first]) + t.chunks

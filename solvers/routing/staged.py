@@ -40,14 +40,14 @@ def as_stages(instance: Instance, size_bytes: int) -> Iterator[Proposal]:
         and size_bytes >= BANDWIDTH_SIZE_BYTES
         and lacks_symmetry(instance)
     )
-    yield Proposal(schedules=(schedule,), share=share, meets_aim=enough, kept=None)
+    yield Proposal(schedules=(schedule,), share=share, meets_aim=enough)
 
 
 def as_chunks(instance: Instance, size_bytes: int) -> Iterator[Proposal]:
     """For a runtime's file, where the links are to be filled."""
     if size_bytes >= BANDWIDTH_SIZE_BYTES or instance.forced:
         schedule, share = instance.once(_for_files, _most_chunks(instance, size_bytes))
-        yield Proposal(schedules=(schedule,), share=share, kept=None)
+        yield Proposal(schedules=(schedule,), share=share)
 
 
 def _most_chunks(instance: Instance, size_bytes: int) -> int:

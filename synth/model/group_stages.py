@@ -205,7 +205,7 @@ class GroupStages(Staged):
 
     def outline(self) -> list[str]:
         return [
-            f"{stage.collective}{' in switches' * stage.in_switch} on {stage.groups:,} groups"
+            f"{stage.collective}{' in switches' * stage.in_switch} on {stage.groups:,} group{'s' * (stage.groups > 1)}"
             for stage in self.stages
         ]
 

@@ -58,7 +58,8 @@ class RangeResult(SizeRange):
         return self.bound.stock.speedup(self.prediction.time_us)
 
     def to_json(self) -> dict[str, Any]:
-        figures = self.prediction.to_json(self.bound.certificate.demand.bus_factor) | {"gap": self.gap}
+        figures: dict[str, Any] = self.prediction.to_json(self.bound.certificate.demand.bus_factor)
+        figures["gap"] = self.gap
         figures |= self.bound.stock.to_json() | {"speedup": self.speedup}
         figures["executor_time_us"] = self.executor_time_us
         shape = {
@@ -67,6 +68,8 @@ class RangeResult(SizeRange):
             "chunks": self.chunks,
             "channels": self.channels,
         }
+        if self.schedule.staged is not None:
+            figures["stages"] = self.schedule.staged.outline()
         return {"min_bytes": self.min_bytes, "max_bytes": self.max_bytes} | shape | figures
 
 

@@ -29,8 +29,8 @@ def verifies(repair, folder):
 
 
 def test_a_slow_nic_among_256_gpus_costs_few_trees_and_no_new_connection():
-    old = healthy("allgather", "dgx-a100", nodes=32, nominal=True)
-    repair = synth.repair(old, slow="n0.nic0=0.1")
+    old = healthy("allgather", "dgx-a100", nodes=32, nominal=True, method="column-generation")
+    repair = synth.repair(old, slow="n0.nic0=0.1", method="warm-start")
     # Node 0 takes in 248 of 256 shards through seven NICs of 25 GB/s and one of 2.5.
     assert repair.bound.algbw_GBps == pytest.approx(177.5 * 256 / 248)
     assert repair.link_algbw_GBps >= 0.97 * repair.bound.algbw_GBps
@@ -39,10 +39,17 @@ def test_a_slow_nic_among_256_gpus_costs_few_trees_and_no_new_connection():
     assert changes.unrepaired_link_algbw_GBps == pytest.approx(changes.old_bound_algbw_GBps / 10, rel=0.1)
 
 
+def test_a_staged_plan_is_staged_again_on_the_same_connections():
+    old = healthy("allgather", "dgx-a100", nodes=32, nominal=True)
+    repair = synth.repair(old, slow="n0.nic0=0.1")
+    assert repair.method == "staged" and repair.changes.connections_added == 0
+    assert repair.algbw_GBps >= 0.95 * repair.bound.algbw_GBps
+
+
 def test_it_changes_fewer_connections_than_a_fresh_solve():
-    old = healthy("allgather", "dgx-a100", nodes=6, nominal=True)
+    old = healthy("allgather", "dgx-a100", nodes=6, nominal=True, method="column-generation")
     fresh = healthy("allgather", old.topology, slow="n1.nic2=0.1")
-    repair = synth.repair(old, slow="n1.nic2=0.1")
+    repair = synth.repair(old, slow="n1.nic2=0.1", method="warm-start")
     assert repair.changes.connections_changed == len(connections(old) ^ connections(repair.plan))
     assert repair.changes.connections_changed < len(connections(old) ^ connections(fresh)) / 2
 
