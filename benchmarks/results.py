@@ -22,6 +22,7 @@ USUAL = {
     "solve-time": "solve_time:tables",
     "sccl": "sccl:tables",
     "large-machines": "large_machines:tables",
+    "imperfect": "imperfect:tables",
     "compare": "comparison:classic_tables",
     "workloads": "workloads:tables",
     "repair": "repair:tables",

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator
 
 from synth.model.pair_loads import PairLoads
+from synth.model.schedule import Schedule
 from synth.model.schedule_document import MAX_SHARD_CHUNKS as MAX_CHUNKS
 from synth.solvers.baselines.cluster import NotApplicableError
 from synth.solvers.params import (
@@ -35,11 +36,9 @@ def lacks_symmetry(instance: Instance) -> bool:
 def as_stages(instance: Instance, size_bytes: int) -> Iterator[Proposal]:
     """It meets its aim where the other methods would take long, and could gain little."""
     schedule, share = instance.once(_rounded, _most_chunks(instance, size_bytes))
-    enough = (
-        share >= instance.once(_staging).aim
-        and size_bytes >= BANDWIDTH_SIZE_BYTES
-        and lacks_symmetry(instance)
-    )
+    enough = size_bytes >= BANDWIDTH_SIZE_BYTES and lacks_symmetry(instance)
+    if enough and not instance.variant.bound.is_unlisted:
+        enough = _true_share(instance, schedule) >= instance.once(_staging).aim
     yield Proposal(schedules=(schedule,), share=share, meets_aim=enough)
 
 
@@ -48,6 +47,16 @@ def as_chunks(instance: Instance, size_bytes: int) -> Iterator[Proposal]:
     if size_bytes >= BANDWIDTH_SIZE_BYTES or instance.forced:
         schedule, share = instance.once(_for_files, _most_chunks(instance, size_bytes))
         yield Proposal(schedules=(schedule,), share=share)
+
+
+def _true_share(instance: Instance, schedule: Schedule) -> float:
+    """The linear program knows only the mean of each class, and not the first stage."""
+    bound = instance.variant.bound
+    if schedule.staged is not None and schedule.staged.messages.in_switch.any():
+        return instance.once(_staging).share
+    return bound.certificate.time_s(1) / PairLoads.of(schedule).time_s(
+        bound.router, instance.problem.topology
+    )
 
 
 def _most_chunks(instance: Instance, size_bytes: int) -> int:
@@ -75,14 +84,13 @@ def _rounded(instance: Instance, most: int) -> StagedRouting:
 
 def _for_files(instance: Instance, most: int) -> StagedRouting:
     """With the fewest chunks that come close. So few of them load the hosts of a class unevenly."""
-    staging, demand, bound = instance.once(_staging), instance.problem.demand, instance.variant.bound
+    staging, demand = instance.once(_staging), instance.problem.demand
     per_chunk = demand.parts * (demand.ranks - 1) * len(demand.collective.phases)
     best = None
     for count in instance.counts(max(1, min(most, MAX_ROUTED_TRANSFERS // per_chunk))):
         if count * demand.parts >= len(staging.rails.gateway):
             schedule = staging.rounded([count]).schedule
-            time_s = PairLoads.of(schedule).time_s(bound.routes, instance.problem.topology)
-            if (share := bound.certificate.time_s(1) / time_s) > (best.share if best else 0) + MIN_GAIN:
+            if (share := _true_share(instance, schedule)) > (best.share if best else 0) + MIN_GAIN:
                 best = StagedRouting(schedule, share)
             if share >= STAGED_SHARE:
                 break

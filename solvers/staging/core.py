@@ -135,8 +135,11 @@ def nested(groups: Ints, count: int, fan_out: int) -> Ints:
             left = math.ceil(math.log(units.max(), fan_out) - 1e-9)
             sizes, size = np.unique(units, return_inverse=True)
             parts = np.array([_parts(each, left, fan_out) for each in sizes.tolist()])[size]
+            # Equal groups stand together, as only unequal ones cut each other's blocks finer.
+            (small, larger), place = np.divmod(units, parts), cumcount(group)
+            part = np.maximum(place // (small + 1), (place - larger) // small)
             joined = np.zeros(unit.max() + 1, dtype=np.int64)
-            joined[unit] = np.unique(group * count + cumcount(group) * parts // units, return_inverse=True)[1]
+            joined[unit] = np.unique(group * count + part, return_inverse=True)[1]
             levels.append(joined[levels[-1]])
     return np.array(levels)
 

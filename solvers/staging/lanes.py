@@ -8,7 +8,7 @@ All is said of the broadcast. A reduction runs the same stages backwards.
 """
 
 from dataclasses import dataclass, replace
-from functools import cached_property, reduce
+from functools import cache, cached_property, reduce
 
 import numpy as np
 
@@ -53,10 +53,9 @@ class Lanes:
         self.classes = classes = HostClasses(rails, [has_root, leaf], unit_bytes_per_s)
         self.has_root, self._leaf = has_root[classes.first], leaf[classes.first]
         self.healthy = rails.healthy[classes.first] & ~self.has_root
-        self.all = self._choices()
-        # All cores are grouped alike, so that a gateway has the same peers in each.
-        self._levels = nested(rails.groups[: None if shape.by_level else 0], rails.hosts, shape.fan_out)
         self._sent: dict[object, float] = {}
+        self._levels = cache(self._levels_of)
+        self.all = self._choices()
 
     def _choices(self) -> list[Lane]:
         """For each rail, cores without the hosts that are slowest on it. The first of each rail has all."""
@@ -82,7 +81,21 @@ class Lanes:
         root = None if self.demand.root is None else int(np.searchsorted(hosts, rails.host[self.demand.root]))
         if lane.in_switch:
             return switched_core(rails.gateway[lane.rail, hosts], chunks, root or 0)
-        return core_stages(rails.gateway[lane.rail, hosts], self._levels[:, hosts], chunks, root)
+        return core_stages(
+            rails.gateway[lane.rail, hosts],
+            self._levels(tuple(hosts.tolist()), self.is_regrouped(lane)),
+            chunks,
+            root,
+        )
+
+    def is_regrouped(self, lane: Lane) -> bool:
+        """A core that lacks few hosts is grouped as all hosts are, so its gateways need no further peers."""
+        return bool(self.classes.size[~lane.core].sum() >= self.shape.fan_out)
+
+    def _levels_of(self, hosts: tuple[int, ...], regrouped: bool) -> Ints:
+        grouped = np.array(hosts) if regrouped else np.arange(self.rails.hosts)
+        groups = self.rails.groups[: None if self.shape.by_level else 0, grouped]
+        return nested(groups, len(grouped), self.shape.fan_out)[:, np.isin(grouped, hosts)]
 
     def unevenness(self, lane: Lane, chunks: int) -> float:
         """How many times as much the busiest gateway sends with so few chunks as with very many."""

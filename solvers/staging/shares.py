@@ -29,10 +29,11 @@ log = logging.getLogger(__name__)
 
 BALANCE, LEVEL_COST = 0.03, 0.01
 ODD_SHARE = 0.85  # of the bound's time. A link that serves one stage is idle while the others fill and drain
-HOP_GAIN, LANE_GAIN = (
-    0.005,
+HOP_GAIN = 0.005  # that one more hop in the hosts must bring
+LANE_GAIN, REGROUPED_GAIN = (
     0.003,
-)  # that a further hop in the hosts must bring, and second lanes on the rails
+    0.03,
+)  # likewise second lanes on the rails, and those with peers of their own
 _MOST_ROUNDS, _PATIENCE, _LEAST_GAIN = 60, 4, 2e-4
 
 
@@ -157,9 +158,12 @@ class _Generation:
             rails = Counter(self._lanes.all[lane].rail for lane in volumes)
             if not (spare := [lane for lane in volumes if rails[self._lanes.all[lane].rail] > 1]):
                 return best
+            regrouped = any(self._lanes.is_regrouped(self._lanes.all[lane]) for lane in spare)
             del volumes[min(spare, key=volumes.__getitem__)]
             program.drop(k for tree, k in self._columns.items() if tree.lane not in volumes)
-            if (found := self._shares(program.solve()[0])).time > full.time * (1 + LANE_GAIN):
+            if (found := self._shares(program.solve()[0])).time > full.time * (
+                1 + (REGROUPED_GAIN if regrouped else LANE_GAIN)
+            ):
                 return best
             best = found
 

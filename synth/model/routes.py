@@ -197,5 +197,5 @@ def require_listable(routes: int) -> None:
     if routes > MAX_ROUTES:
         raise InputError(
             f"this takes the routes of over {MAX_ROUTES:,} pairs of GPUs, which is the limit: beyond 1,024"
-            " GPUs, solve allgather, reducescatter or allreduce on a machine whose hosts are all alike"
+            " GPUs, this request needs a machine whose hosts are all alike"
         )

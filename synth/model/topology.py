@@ -1,7 +1,7 @@
 """A machine: a directed graph of GPUs and forwarding devices, with link rates and shared capacities."""
 
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from functools import cached_property
 
@@ -278,6 +278,10 @@ class Topology:
             [np.tile(np.arange(count), (2, 1)), np.array(pairs, np.int64).reshape(-1, 2).T]
         )
         return Sparse.of(link, resource, np.ones(len(link)), count, len(self.capacity))
+
+    def on_resources(self, links: Sparse) -> Sparse:
+        """From loads on links to those on resources."""
+        return links.times(self.link_resources) if self.shared else replace(links, width=len(self.capacity))
 
     def resource_name(self, resource: int) -> str:
         if (position := resource - len(self.links) - len(self.shared)) >= 0:

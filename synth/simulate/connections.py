@@ -84,11 +84,14 @@ class RoutedTopology:
             charged = self.stand_in[loads.column]
             shares = loads.value * len(self.symmetry) / np.bincount(self.stand_in)[charged]
             return Sparse.of(loads.row, charged, shares, pairs, loads.width), routes.latency_s[index]
+        if len(self.symmetry) == 1:
+            index = self._own_routes(src, dst)
+            return self.topology.on_resources(routes.links_from(index, src)), routes.latency_s[index]
         src, dst = self.symmetry.images(src), self.symmetry.images(dst)
         index = self._own_routes(src, dst)
         images = routes.links_from(index.ravel(), src.ravel())
         links = Sparse.of(images.row % max(pairs, 1), images.column, images.value, pairs, images.width)
-        return links.times(resources), routes.latency_s[index].max(axis=0)
+        return self.topology.on_resources(links), routes.latency_s[index].max(axis=0)
 
     def _chosen_loads(self, route: Ints) -> tuple[Sparse, Floats]:
         symmetry, routes = self.symmetry, self.routes.take(route)

@@ -22,6 +22,9 @@ BOUNDS = {
     "v2-in-switch": "90 GB/s",
     "v2-workload": "1.47456 us",
     "v3-compressed-workload": "1.5e+06 us",
+    "v4-staged": "120 GB/s",
+    "v4-relays": "60 GB/s",
+    "v4-certificate": "72 GB/s",
 }
 
 
@@ -39,7 +42,9 @@ def assert_same_content(path, text):
     assert {key: written[key] for key in content} == {key: saved[key] for key in content}
 
 
-@pytest.mark.parametrize("name", ["v1-range", "v1-study", "v2-compressed", "v2-in-switch"])
+@pytest.mark.parametrize(
+    "name", ["v1-range", "v1-study", "v2-compressed", "v2-in-switch", "v4-staged", "v4-relays"]
+)
 def test_nothing_is_lost_in_reading(name):
     path = PLANS / f"{name}.json"
     assert_same_content(path, plan_to_json(synth.load_plan(path)))

@@ -19,15 +19,16 @@ def tightest_host_GBps(nodes, nic_GBps):
     )
 
 
+@pytest.mark.parametrize("method", ["column-generation", "staged"])
 @pytest.mark.parametrize(("collective", "phases"), [("allgather", 1), ("reducescatter", 1), ("allreduce", 2)])
-def test_a_large_shuffled_cluster(collective, phases, tmp_path):
+def test_a_large_shuffled_cluster(collective, phases, method, tmp_path):
     topology = shuffled(a100_links(48))
-    solution = synth.solve(topology, collective, size="6GiB", target="plan")
+    solution = synth.solve(topology, collective, size="6GiB", target="plan", method=method)
     assert solution.bound.algbw_GBps == pytest.approx(200 * 48 / 47 / phases)
     assert solution.link_algbw_GBps >= 0.99 * solution.bound.algbw_GBps
     assert solution.algbw_GBps >= 0.85 * solution.bound.algbw_GBps
     schedule, path = solution.plan.schedules[0].schedule, solution.save(tmp_path).plan
-    assert len(schedule.symmetry) == 384
+    assert len(schedule.symmetry) == (1 if method == "staged" else 384)
     assert synth.verify(path).ok
     assert synth.evaluate(path, topology).time_us == pytest.approx(solution.time_us)
 
@@ -78,7 +79,8 @@ def test_uneven_nics(name):
 
 @pytest.mark.parametrize("collective", ["reducescatter", "allreduce", "broadcast", "reduce"])
 def test_other_trees_without_symmetry(collective):
-    solution = synth.solve(shuffled(a100_links(10, UNEVEN["all random"])), collective, target="plan")
+    topology = shuffled(a100_links(10, UNEVEN["all random"]))
+    solution = synth.solve(topology, collective, target="plan", method="tree-packing")
     assert solution.link_algbw_GBps >= 0.95 * solution.bound.algbw_GBps
 
 
@@ -100,7 +102,9 @@ def test_measured_rates_are_grouped_and_scored_as_they_are():
     def rate(gpu):
         return 25 * random.Random(gpu).uniform(0.97, 1)
 
-    solution = synth.solve(shuffled(a100_links(12, rate)), "allgather", target="plan")
+    solution = synth.solve(
+        shuffled(a100_links(12, rate)), "allgather", target="plan", method="column-generation"
+    )
     assert len(solution.plan.schedules[0].schedule.symmetry) == 96
     assert solution.bound.algbw_GBps == pytest.approx(tightest_host_GBps(12, rate))
     assert solution.link_algbw_GBps == pytest.approx(8 * min(map(rate, range(96))) * 12 / 11)
@@ -110,9 +114,9 @@ def test_measured_rates_are_grouped_and_scored_as_they_are():
     ("collective", "options", "message"),
     [
         ("allgather", {"target": "msccl"}, "use --target plan"),
-        ("alltoall", {"target": "plan"}, "beyond 1,024 GPUs"),
-        ("broadcast", {}, "beyond 1,024 GPUs"),
-        ("allgather", {"target": "plan", "slow": ["n0.nic0=0.5"]}, "beyond 1,024 GPUs"),
+        ("alltoall", {"target": "plan"}, "alltoall on up to 1,024 GPUs"),
+        ("gather", {}, "neither gather nor scatter"),
+        ("allgather", {"slow": ["n0.nic0=0.5"], "method": "tree-packing"}, "1,048,576 pairs"),
     ],
 )
 def test_past_the_limits(collective, options, message):
@@ -122,6 +126,7 @@ def test_past_the_limits(collective, options, message):
 
 def test_ctrl_c_ends_a_long_solve_and_leaves_nothing(tmp_path):
     line = "-m synth --topo dgx-a100 --nodes 128 --slow n0.nic0=0.1 --collective allgather --target plan"
+    line += " --method tree-packing"
     with subprocess.Popen([sys.executable, *line.split()], cwd=tmp_path, stderr=subprocess.PIPE) as process:
         assert process.stderr.readline().startswith(b"[")
         process.send_signal(signal.SIGINT)

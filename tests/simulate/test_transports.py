@@ -181,10 +181,14 @@ def test_two_flows_on_two_paths_collide_half_the_time(spines, transport, tmp_pat
 @pytest.mark.parametrize("target", ["msccl", "plan"])
 def test_the_schedule_for_ecmp_beats_that_for_spraying_under_ecmp(target, tmp_path):
     machine, times = {"nodes": 4, "fabric": "leaf-spine", "nodes_per_leaf": 2}, {}
+    # Stages cross the spine once under either transport.
+    chosen = {
+        "target": target,
+        "layout": "in-place",
+        "method": "column-generation" if target == "plan" else None,
+    }
     for name in ("roce", "spray"):
-        solution = synth.solve(
-            "dgx-a100", "allgather", target=target, layout="in-place", transport=name, nominal=True, **machine
-        )
+        solution = synth.solve("dgx-a100", "allgather", transport=name, nominal=True, **chosen, **machine)
         saved = solution.save(tmp_path / name)
         scored = synth.evaluate(
             (*saved.exports, saved.plan)[0], "dgx-a100", transport="roce", nominal=True, **machine

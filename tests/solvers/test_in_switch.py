@@ -52,7 +52,7 @@ def test_an_h100_node_is_near_its_published_figure():
 
 
 def test_plans_that_ask_too_much_of_the_switch_are_caught(tmp_path):
-    plan = synth.solve(smart(**BOTH), "allreduce", all_routes=True).plan
+    plan = synth.solve(smart(**BOTH), "allreduce", all_routes=True, method="switch-trees").plan
     entry, path = plan.schedules[0], tmp_path / "plan.json"
 
     def errors(transfers=entry.schedule.transfers, **certificate):

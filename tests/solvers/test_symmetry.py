@@ -130,7 +130,7 @@ def faults_of(schedule, topology):
 
 @pytest.mark.parametrize("collective", ["allgather", "allreduce", "alltoall"])
 def test_the_verdict_is_that_of_the_expanded_schedule(collective):
-    plan = synth.solve("perlmutter", collective, nodes=3, target="plan").plan
+    plan = synth.solve("perlmutter", collective, nodes=3, target="plan", method="column-generation").plan
     schedule, draw = plan.schedules[0].schedule, random.Random(0)
     assert len(schedule.symmetry) == 12
     assert not faults_of(schedule, plan.topology) and not faults_of(schedule.expanded(), plan.topology)
@@ -157,7 +157,8 @@ def test_the_verdict_is_that_of_the_expanded_schedule(collective):
     ],
 )
 def test_both_simulators_agree_on_both_forms(topo, collective, size, options):
-    solution = synth.solve(topo, collective, size=size, target="plan", max_chunks=32, nominal=True, **options)
+    options = options | {"nominal": True, "method": "column-generation"}
+    solution = synth.solve(topo, collective, size=size, target="plan", max_chunks=32, **options)
     topology, entry = solution.plan.topology, solution.plan.schedules[0]
     compact, routes = entry.schedule, runtime_routes(topology, ROUTING)
     channels, predictions = assign_channels(compact, PLAN, ChannelPolicy()), []
