@@ -48,7 +48,7 @@ OTHERS = [
 
 def tables(options: Options) -> Iterator[Table]:
     yield Table(
-        caption="**Predicted share of the bound** on `dgx-h100`, and in brackets that over the healthy machine's.",
+        caption="**Predicted share of the bound** on `dgx-h100`. In brackets: over the healthy share.",
         labels=["Machine"],
         figures=list(MAIN_COLLECTIVES),
         rows=(_against_healthy(*case) for case in options.cases(ODD)),

@@ -17,6 +17,7 @@ from synth.model.arrays import Index, Ints, distinct_columns, join, ranges
 from synth.model.collective import NONE, Demand, Phase
 from synth.model.intervals import Intervals
 from synth.model.staged import Messages, Staged
+from synth.model.text import counted
 from synth.model.transfers import TransferTable
 
 
@@ -205,7 +206,7 @@ class GroupStages(Staged):
 
     def outline(self) -> list[str]:
         return [
-            f"{stage.collective}{' in switches' * stage.in_switch} on {stage.groups:,} group{'s' * (stage.groups > 1)}"
+            f"{stage.collective}{' in switches' * stage.in_switch} on {counted(stage.groups, 'group')}"
             for stage in self.stages
         ]
 

@@ -23,7 +23,7 @@ class StagedTuning:
             candidate = evaluator.candidate(
                 seed.proposal.schedules, ChannelPolicy(phases_apart=True), size_bytes
             )
-            self.staged = candidate and evaluator.scored(candidate, seed.proposal, size_bytes)
+            self.staged = evaluator.scored(candidate, seed.proposal, size_bytes) if candidate else None
 
     @cached_property
     def _rival(self) -> CollectiveTuning | None:

@@ -119,7 +119,7 @@ def shuffled(topology, seed):
 @pytest.mark.parametrize(("name", "nodes"), [("dgx-a100", 4), ("torus:3x5", 1)])
 def test_symmetry_is_found_in_shuffled_ranks(name, nodes):
     graph = shuffled(synth.load_topology(name, nodes=nodes, nominal=True), seed=1)
-    solution = synth.solve(graph, "allgather", size="16GiB", target="plan")
+    solution = synth.solve(graph, "allgather", size="16GiB", target="plan", method="column-generation")
     assert len(solution.plan.schedules[0].schedule.symmetry) == graph.gpus
     assert (
         solution.link_algbw_GBps
