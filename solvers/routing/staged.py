@@ -13,6 +13,7 @@ from synth.solvers.params import (
     MAX_ROUTED_TRANSFERS,
     MAX_SHARD_CHUNKS,
     MIN_GAIN,
+    SMALL_MACHINE_RANKS,
     STAGED_SHARE,
 )
 from synth.solvers.proposal import Proposal
@@ -37,6 +38,7 @@ def as_stages(instance: Instance, size_bytes: int) -> Iterator[Proposal]:
     """It meets its aim where the other methods would take long, and could gain little."""
     schedule, share = instance.once(_rounded, _most_chunks(instance, size_bytes))
     enough = size_bytes >= BANDWIDTH_SIZE_BYTES and lacks_symmetry(instance)
+    enough &= instance.problem.demand.ranks > SMALL_MACHINE_RANKS
     if enough and not instance.variant.bound.is_unlisted:
         enough = _true_share(instance, schedule) >= instance.once(_staging).aim
     yield Proposal(schedules=(schedule,), share=share, meets_aim=enough)

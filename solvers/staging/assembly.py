@@ -9,7 +9,7 @@ from itertools import accumulate, pairwise, product, zip_longest
 import numpy as np
 
 from synth.model.arrays import Bools, Floats, Ints, join
-from synth.model.collective import Phase
+from synth.model.collective import NONE, Phase
 from synth.model.group_stages import Blocks, GroupStages, Layout, Members, Stage
 from synth.model.schedule import Schedule
 from synth.model.symmetry import Symmetry
@@ -38,10 +38,11 @@ def in_chunks(shares: Shares, chunks: int) -> dict[HostTree, int]:
 def row_times(lanes: Lanes, counts: dict[HostTree, int]) -> Floats:
     """In units of the bound."""
     chunks = _lane_chunks(counts)
-    volumes = np.zeros(len(lanes.all))
+    mean, most = np.zeros((2, len(lanes.all)))
     for lane, count in chunks.items():
-        volumes[lane] = count * lanes.unevenness(lanes.all[lane], count)
-    load = lanes.core_usage.column_sums(volumes)
+        mean[lane], most[lane] = count, count * lanes.unevenness(lanes.all[lane], count)
+    in_network = lanes.classes.row_class == NONE
+    load = np.where(in_network, lanes.core_usage.column_sums(mean), lanes.core_usage.column_sums(most))
     for tree, count in counts.items():
         load[tree.usage[0]] += tree.usage[1] * count
     return load / chunks.total()

@@ -53,7 +53,7 @@ class Lanes:
         self.classes = classes = HostClasses(rails, [has_root, leaf], unit_bytes_per_s)
         self.has_root, self._leaf = has_root[classes.first], leaf[classes.first]
         self.healthy = rails.healthy[classes.first] & ~self.has_root
-        self._sent: dict[object, float] = {}
+        self._unevenness: dict[object, float] = {}
         self._levels = cache(self._levels_of)
         self.all = self._choices()
 
@@ -98,16 +98,18 @@ class Lanes:
         return nested(groups, len(grouped), self.shape.fan_out)[:, np.isin(grouped, hosts)]
 
     def unevenness(self, lane: Lane, chunks: int) -> float:
-        """How many times as much the busiest gateway sends with so few chunks as with very many."""
-        return max(1.0, self._most_sent(lane, chunks) / (self._most_sent(lane, FINE_CHUNKS) or 1.0))
-
-    def _most_sent(self, lane: Lane, chunks: int) -> float:
-        if (key := (lane.core.tobytes(), lane.in_switch, chunks)) not in self._sent:
+        """How many times as much the busiest gateway sends as the mean one, with so many chunks."""
+        if (key := (lane.core.tobytes(), lane.in_switch, chunks)) not in self._unevenness:
             core, sent = self.core(lane, chunks), np.zeros(self.demand.ranks)
-            for sends in (stage.sends for stage in (*core.scatters, *core.allgathers)):
-                np.add.at(sent, sends.src, (sends.stop - sends.start) / chunks)
-            self._sent[key] = float(sent.max())
-        return self._sent[key]
+            for sends in (stage.sends for stage in (*core.scatters, *core.allgathers) if not stage.in_switch):
+                np.add.at(sent, sends.src, sends.stop - sends.start)
+            senders = (
+                np.count_nonzero(sent)
+                if self.demand.collective.rooted
+                else self.classes.size[lane.core].sum()
+            )
+            self._unevenness[key] = float(sent.max() * senders / sent.sum()) if sent.any() else 1.0
+        return self._unevenness[key]
 
     @cached_property
     def core_usage(self) -> Sparse:

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from synth.model.arrays import Floats
 from synth.model.certificate import Certificate
 from synth.model.collective import Participants, Phase
 from synth.model.pair_loads import PairLoads
@@ -51,8 +52,8 @@ class Staging:
         self._shares: Shares | RelayShares
         if Phase.UNICAST not in collective.phases:
             self._shares = _best_shape(rails, bound, deadline)
-            self.share, lanes = 1 / self._shares.time, self._shares.lanes
-            times = row_times(lanes, in_chunks(self._shares, FINE_CHUNKS))
+            times, lanes = _fine_times(self._shares), self._shares.lanes
+            self.share = 1 / float(times.max())
             if times[lanes.classes.on_fabric].max(initial=0.0) * self.share > CLOSE_TO_BOUND:
                 self.aim *= fabric_share(topology)
         elif collective.owners is collective.peers is Participants.EVERY and demand.ranks**2 <= MAX_ROUTES:
@@ -110,7 +111,12 @@ def _best_shape(rails: Rails, bound: Certificate, deadline: Deadline) -> Shares:
             in_switch=in_switch,
         )
         found.append(best_shares(Lanes(rails, bound.demand, shape, bound.bytes_per_s), deadline))
-        log.debug("staged: %s reaches %.2f%% of the bound", shape, 100 / found[-1].time)
-        if found[-1].time * CLOSE_TO_BOUND <= 1 or deadline.passed():
+        time = _fine_times(found[-1]).max()
+        log.debug("staged: %s reaches %.2f%% of the bound", shape, 100 / time)
+        if time * CLOSE_TO_BOUND <= 1 or deadline.passed():
             break
-    return min(found, key=lambda each: each.time)
+    return min(found, key=lambda each: _fine_times(each).max() / (1 if each is found[0] else CLOSE_TO_BOUND))
+
+
+def _fine_times(shares: Shares) -> Floats:
+    return row_times(shares.lanes, in_chunks(shares, FINE_CHUNKS))

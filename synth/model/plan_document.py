@@ -180,8 +180,8 @@ def _certificate(top: dict[str, Any]) -> Certificate:
         cuts=_cuts(top.get("cuts", []), topology),
         partition=_partition(top["partition"], len(topology.vertices)) if "partition" in top else None,
     )
-    if certificate.partition and (certificate.compressed or "workload" in top):
-        raise InputError("a partition proves only the bound of one collective, without compression")
+    if certificate.partition and certificate.compressed:
+        raise InputError("a partition proves no bound with compression")
     if certificate.compressed and (topology.codec is None or certificate.route_policy.uses_switches):
         raise InputError("compression needs a codec in the topology, and the runtime's routes")
     if "workload" not in top:
@@ -195,8 +195,8 @@ def _certificate(top: dict[str, Any]) -> Certificate:
     certificate = replace(
         certificate.for_workload(workload), bytes_per_s=workload.size_bytes / seconds if seconds else math.inf
     )
-    if certificate.in_switch and certificate.as_collective().workload:
-        raise InputError("only the bound of one collective on all ranks counts on switches")
+    if (certificate.in_switch or certificate.partition) and certificate.as_collective().workload:
+        raise InputError("only the bound of one collective on all ranks counts on switches or a partition")
     return certificate
 
 
@@ -256,6 +256,8 @@ def _workload_plan(top: dict[str, Any], certificate: Certificate, workload: Work
             covered += (calls := [fields.integer(k, "calls", 0, len(workload.calls) - 1) for k in listed])
             demand = GroupDemand.of([workload.calls[k] for k in calls], topology.gpus)
             schedules.append(read_schedule(part, demand, symmetry, topology))
+    if certificate.as_collective().workload and any(each.staged is not None for each in schedules):
+        raise InputError("only one collective on all ranks has a staged schedule")
     if sorted(covered) != list(range(len(workload.calls))):
         raise InputError("the schedules must serve each of the workload's calls once")
     return Plan.of_workload(certificate, schedules, fields.flag(top["serial"], "serial"))

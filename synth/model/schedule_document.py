@@ -68,7 +68,7 @@ def schedule_document(schedule: Schedule, topology: Topology) -> dict[str, Any]:
 
 def schedule_fields(entry: object, keys: tuple[str, ...], route_policy: RoutePolicy) -> dict[str, Any]:
     """A schedule lists its routes if it chooses them, or if it needs more of them than the runtime's."""
-    if isinstance(entry, dict) and "size_bytes" in keys and entry.keys() & {"stages", "relays"}:
+    if isinstance(entry, dict) and entry.keys() & {"stages", "relays"}:
         return fields.mapping(
             entry, (*keys, "shares", *(("relays",) if "relays" in entry else ("layout", "stages")))
         )

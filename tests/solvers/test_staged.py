@@ -1,5 +1,6 @@
 """Staged schedules on clusters with faults, held against the checker of plain schedules and closed forms."""
 
+import json
 import random
 from dataclasses import replace
 
@@ -180,8 +181,16 @@ def test_a_runtime_gets_the_stages_chunk_by_chunk():
     assert found.exports and found.link_algbw_GBps > 0.85 * found.bound.algbw_GBps
 
 
+def test_a_workload_of_one_collective_is_staged_too(tmp_path):
+    path = tmp_path / "step.json"
+    entry = {"name": "dp", "collective": "allreduce", "size": "1GiB", "groups": [list(range(136))]}
+    path.write_text(json.dumps({"collectives": [entry]}))
+    found = synth.solve("dgx-h100", workload=path, nodes=17, fail="n0.nic1")
+    plan = found.save(tmp_path / "out").plan
+    assert found.method == "staged" and synth.verify(plan).ok
+    assert synth.evaluate(plan, found.plan.topology).time_us == pytest.approx(found.time_us)
+
+
 def test_a_machine_without_rails_is_told_so():
-    with pytest.raises(synth.InputError, match="a network of hosts"):
-        staged("dgx-h100", "allgather")
     with pytest.raises(synth.InputError, match="rails on which every host reaches every other"):
         staged("dgx-a100", "allgather", nodes=6, fabric="ring")
