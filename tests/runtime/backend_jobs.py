@@ -159,6 +159,9 @@ def whole_group(plans):
         dist.reduce_scatter_single(part := torch.empty(9), kept := torch.ones(36), Op.PREMUL_SUM(0.25), group)
         seen["premultiplied"] = [each.unique().tolist() for each in (tensor, part, kept)]
         seen["version"] = tensor._version
+        with torch.autograd.profiler.profile() as profile:
+            dist.all_reduce(torch.ones(35, dtype=torch.int64), group=group)
+        seen["profiled"] = [each.name for each in profile.function_events if each.name.startswith("synth")]
         seen["callback"] = _call_in_callback(group)
         seen["objects"] = [None] * 4
         dist.all_gather_object(seen["objects"], group.rank() * "x", group)

@@ -86,7 +86,7 @@ def every_collective_gives_stocks_result_on_a_plan(ranks, folders):
         assert seen["plannable"] == [True] * 42 and seen["counts"] == [42, 0]
         assert seen["premultiplied"] == [[5.0], [1.0], [1.0]] and seen["version"] == 0
         assert seen["callback"] == 16 and seen["objects"] == ["", "x", "xx", "xxx"]
-        assert seen["scratch"] > 0 and not seen["lines"]
+        assert seen["profiled"] == ["synth:allreduce"] and seen["scratch"] > 0 and not seen["lines"]
 
 
 def other_calls_go_to_stock(ranks, folders):

@@ -54,4 +54,8 @@ def run(engine: Engine, request: Request, factor: Factor | None, workspace: Work
         in_place = request.plan.demand.collective.name == "allreduce"
         scaled = [tensor.mul_(factor) if in_place else tensor * factor for tensor in request.inputs]
         request = replace(request, inputs=scaled, reduction="sum")
-    engine.run(request, workspace)
+    if torch.autograd._profiler_enabled():
+        with torch.profiler.record_function(f"synth:{request.plan.demand.collective.name}"):
+            engine.run(request, workspace)
+    else:
+        engine.run(request, workspace)
