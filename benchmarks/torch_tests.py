@@ -1,8 +1,8 @@
 """Runs PyTorch's own tests of collectives, which its wheel ships, on the backend with plans forced.
 
 It needs `pip install expecttest`. Arguments select tests by parts of their names. A test that fails is run
-again on plain gloo, and counts against the backend only if it passes there. One assertion is switched off: that
-the profiler shows each call as one of gloo's collectives, which a planned call is not.
+again on plain gloo, and counts against the backend only if it passes there. One assertion is switched off:
+that the profiler shows each call as one of gloo's collectives, which a planned call is not.
 """
 
 import multiprocessing

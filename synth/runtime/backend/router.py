@@ -21,6 +21,7 @@ from synth.runtime.backend.trial import CARRIERS
 from synth.runtime.bench.config import DTYPES
 from synth.runtime.errors import CommunicationError
 from synth.runtime.executor.call_queue import is_capturing, queue_of
+from synth.runtime.executor.engine import Engine
 from synth.runtime.executor.request import Operand, Request
 from synth.runtime.executor.stock_groups import device_types_of
 
@@ -118,7 +119,7 @@ class Router:
         if reduction == "avg" and options.reduceOp.op == _Op.PREMUL_SUM:
             factor = options.reduceOp.factor
         try:
-            request = Request.of(engine.part, _unwatched(output), _unwatched(input), reduction or "sum")
+            request = _request(route, engine, _unwatched(output), _unwatched(input))
         except InputError:
             return stock()
         use.calls += 1
@@ -166,6 +167,27 @@ class Router:
             if not abort:
                 self._queue.drain()
             self.member.groups.close(abort)
+
+
+def _request(route: Route, engine: Engine, output: Any, input: Any) -> Request:
+    """Checking is most of a short call's cost, so tensors that are like the latest are not checked again."""
+    reduction = route.kind.reduction
+    if not (type(output) is type(input) is torch.Tensor and output.is_contiguous() and input.is_contiguous()):
+        return Request.of(engine.part, output, input, reduction or "sum")
+    form = (output.numel(), input.numel(), output.dtype, input.dtype, output.device, input.device)
+    if route.checked is None or route.checked[0] != form:
+        request = Request.of(engine.part, output, input, reduction or "sum")
+        route.checked = (form, request.part_elements) if request.inputs and request.outputs else None
+        return request
+    return Request(
+        plan=engine.part,
+        inputs=[input],
+        outputs=[output],
+        part_elements=route.checked[1],
+        dtype=form[2],
+        device=form[4],
+        reduction=reduction,
+    )
 
 
 def _unwatched(operand: Operand) -> Operand:

@@ -43,6 +43,7 @@ class Route:
     calls: int = 0
     engine: Engine | None = None  # and otherwise to stock
     use: Use | None = None
+    checked: tuple[object, int] | None = None  # the form of the latest tensors, and the elements of a part
     awaited: bool = False  # the ranks are waiting to hear of its plan
 
 
