@@ -21,6 +21,8 @@ PAGE = Path(__file__).resolve().parents[1] / "docs" / "results.md"
 USUAL = {
     "solve-time": "solve_time:tables",
     "sccl": "sccl:tables",
+    "irregular": "irregular:tables",
+    "link-scheduling": "irregular:ablation_tables",
     "large-machines": "large_machines:tables",
     "imperfect": "imperfect:tables",
     "compare": "comparison:classic_tables",

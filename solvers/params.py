@@ -59,6 +59,15 @@ LONG_SCHEDULE_TRANSFERS = 20_000
 Link scheduling, local search and simulation all take time for each transfer.
 """
 
+MAX_SHALLOW_RANKS = 64
+"""The most GPUs for which shallow trees are sought by default. A larger machine's take too many pieces."""
+
+FEW_CHUNKS = 32
+"""Up to this many chunks in the buffer, each can have connections of its own, and need not be cut."""
+
+MAX_PIPELINED_TRANSFERS = 70_000
+"""Shallow trees are cut into no more pieces than make so many transfers."""
+
 MAX_ROUTED_TRANSFERS = 140_000
 """The methods for large machines try no finer chunks once a schedule would list this many transfers."""
 

@@ -25,6 +25,7 @@ class Goal(Enum):
     WARM_START = auto()  # close to an existing schedule
     STAGED = auto()  # a short pipeline of collectives on groups, which a plan holds as such
     BANDWIDTH = auto()  # fill the links
+    PIPELINE = auto()  # fill the links, and do so quickly
     LATENCY = auto()  # few hops
     TEXTBOOK = auto()  # a fixed algorithm
     ALONE = auto()  # one entry of a workload, as if it had the machine to itself
@@ -43,4 +44,5 @@ class Proposal:
     kept: float | None = 0.0  # the part of the data that goes as in the initial plan, if that is known
     hops: int = 0  # of a warm start: its transfers, with one piece to a shard
     share: float = 0.0  # of the bound, if the method aims to fill the links
+    piece_bytes: float | None = None  # of the pieces that a pipeline's trees were chosen for
     meets_aim: bool = False  # the method came as close to the bound as it set out to

@@ -75,6 +75,13 @@ class Quotient:
             other.__dict__.pop(cached, None)
         return other
 
+    def with_usage(self, usage: Sparse) -> "Quotient":
+        """The same commodities on other rows, which have no way back to the topology's resources."""
+        other = copy.copy(self)
+        other.usage, other.rows = usage, usage.width
+        other.__dict__.pop("usage_lists", None)
+        return other
+
     @cached_property
     def pools(self) -> list[list[int]]:
         """The commodities that divide one buffer, if shares are variable."""

@@ -34,6 +34,7 @@ class ChannelPolicy:
     """How to spread transfers over connections."""
 
     connection_chunks: float = 0.0  # add connections until none carries more, or blocks run out
+    sum_cost: float = 1.0  # a chunk that is added up counts as so many, since its receiver is slower
     by_stage: bool = False  # give each consecutive transfers, which suits many passes, or else take turns
     merge: bool = False  # send neighbouring shards that leave together as one message
     phases_apart: bool = False  # so that the next pass's reduction need not wait for this pass's broadcast
@@ -85,12 +86,13 @@ def assign_channels(
 
     most = min(_MOST_CONNECTIONS, target.max_channels // 2 if apart else target.max_channels)
     per_block, sizes = max(1, target.max_steps // target.steps_per_transfer), table.chunks[order].tolist()
+    weighed = (table.chunks * np.where(table.reduce, policy.sum_cost, 1.0))[order].tolist()
     pairs = [
         _Pair(
             ends=[sender.item(k), receiver.item(k)],
             peer=peer.item(k),
             sizes=sizes[start:end],
-            load=sum(sizes[start:end]) * (1 if needs is None else needs.item(k)),
+            load=sum(weighed[start:end]) * (1 if needs is None else needs.item(k)),
             connections=min(most, math.ceil((end - start) / per_block)),
             most=min(most, end - start),
         )

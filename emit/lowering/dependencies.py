@@ -55,11 +55,14 @@ def add_dependencies(
 def _hazards(messages: Messages, operations: Operations, block: Ints) -> tuple[Ints, Ints]:
     """Pairs of operations, sorted: one that waits, and the latest that it waits for in each other block.
 
-    An access follows the last write of its chunks, and a write also follows the reads since then.
+    A read follows the last write of its chunks. A write follows the reads since then, which have waited for
+    that write, or else the write itself.
     """
     accesses, count = messages.accesses, len(block)
-    written = np.flatnonzero(accesses.last_write != NONE)
     read = np.flatnonzero(messages.sends[accesses.message] & (accesses.next_write != NONE))
+    follows_write = accesses.last_write != NONE
+    follows_write[accesses.next_write[read]] = False
+    written = np.flatnonzero(follows_write)
     later = accesses.message[np.append(written, accesses.next_write[read])]
     earlier = accesses.message[np.append(accesses.last_write[written], read)]
 

@@ -116,14 +116,20 @@ class ColumnPool:
             least[commodity, phase] = min(least[commodity, phase], sum(arc_cost[arc] for arc in arcs))
         return self._amount.at(time) * quotient.least_cost(least.sum(axis=1))
 
-    def offer(self, columns: Sequence[Column], improving: bool = True) -> int:
-        """Add the columns, or only those that are `improving` on the last solution, and count them."""
+    def offer(self, columns: Sequence[Column], improving: bool = True, costs: Floats | None = None) -> int:
+        """Add the columns, or only those that are `improving` on the last solution, and count them.
+
+        `costs` are their terms in the objective, in place of the charge for depth.
+        """
         master, quotient, before = self._master, self._quotient, len(self._columns)
-        for column in columns:
+        for position, column in enumerate(columns):
             if column in self._columns:
                 continue
             terms = [*quotient.load(column).items(), (self._share_rows[column.commodity][column.phase], 1.0)]
-            cost = self._depth_cost * quotient.copies[column.commodity] * max(quotient.levels(column))
+            if costs is None:
+                cost = self._depth_cost * quotient.copies[column.commodity] * max(quotient.levels(column))
+            else:
+                cost = costs.item(position)
             priced = improving and master.duals
             if not priced or cost - sum(master.duals[row] * value for row, value in terms) < -1e-10:
                 self._columns[column] = master.program.add_column(terms, cost)

@@ -11,7 +11,7 @@ from synth.solvers.deadline import Deadline
 from synth.solvers.params import ACCEPTABLE_SHARE, CLOSE_TO_BOUND, MIN_GAIN
 from synth.solvers.pricing.pricing import PricedQuotient
 from synth.solvers.proposal import Routing
-from synth.solvers.quotient import Quotient
+from synth.solvers.quotient import Quotient, shard_chunks
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -95,6 +95,13 @@ def chunks_per_unit(quotient: Quotient, count: int) -> float:
     """The chunks that one unit of a fractional routing's amounts becomes."""
     variable_shares = quotient.demand.collective.variable_shares
     return count * quotient.copies[0] / quotient.buffer_shards if variable_shares else count
+
+
+def unit_time(routing: Routing) -> float:
+    """The busiest row's time, in the units of a fractional routing."""
+    quotient, shards = routing.quotient, shard_chunks(routing.counts)
+    count = shards.total() if quotient.demand.collective.variable_shares else shards[0]
+    return quotient.time(routing.counts) / chunks_per_unit(quotient, count)
 
 
 def transfers_per_count(quotient: Quotient) -> int:

@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
@@ -9,20 +10,46 @@ from synth.model.arrays import Floats
 from synth.model.collective import NONE, Phase
 from synth.solvers.deadline import Deadline
 from synth.solvers.pricing.pricing import Pricing
+from synth.solvers.pricing.short_trees import ShortTrees
 from synth.solvers.quotient import Column, Quotient
 
 _SAMPLE = 12  # arcs that one move tries to replace
 _SCARCITY_COST = 0.02  # how much a move is charged for using capacity that the bound's prices call scarce
 
 
+class HeightLimit:
+    """No move makes a tree taller than the tallest of the `columns` in its phase."""
+
+    def __init__(self, trees: Sequence[ShortTrees], columns: Collection[Column]) -> None:
+        self._trees, self._known = trees, dict[Column, tuple[list[float], list[float]]]()
+        self._most = [
+            (1 + 1e-9) * own.heights(np.array([each.arcs for each in columns if each.phase == phase])).max()
+            for phase, own in enumerate(trees)
+        ]
+
+    def allows(self, column: Column, rank: int, arc: int) -> bool:
+        """Whether the rank, with all below it, may hang from this arc."""
+        trees = self._trees[column.phase]
+        if column not in self._known:
+            distance, deepest = trees.distances(np.array([column.arcs]))
+            self._known[column] = distance[0].tolist(), (deepest - distance)[0].tolist()
+        above, below = self._known[column]
+        return above[trees.near[arc]] + trees.length[arc] + below[rank] <= self._most[column.phase]
+
+
 class LocalSearch:
     """Breakout search: lower the weighted excess over a target, and weigh rows more that stay over."""
 
-    def __init__(self, quotient: Quotient, counts: Counter[Column], prices: Floats) -> None:
+    def __init__(
+        self, quotient: Quotient, counts: Counter[Column], prices: Floats, limit: HeightLimit | None = None
+    ) -> None:
+        self._limit = limit
         self._quotient, self._random = quotient, random.Random(0)
         self._copies = quotient.commodities[0].copies
         self._usage = [[(row, time * self._copies) for row, time in terms] for terms in quotient.usage_lists]
-        self._scarcity_cost = quotient.usage.row_sums(prices * (_SCARCITY_COST * self._copies / prices.max()))
+        self._scarcity_cost = quotient.usage.row_sums(
+            prices * (_SCARCITY_COST * self._copies / (prices.max() or 1))
+        )
         self._arcs_into = [_arcs_into(quotient, phase) for phase in quotient.phases]
         self._load, self._weight = [0.0] * quotient.rows, [1.0] * quotient.rows
         self._users: list[dict[Column, None]] = [{} for _ in range(quotient.rows)]
@@ -51,7 +78,7 @@ class LocalSearch:
         sample = self._random.sample(users, min(len(users), _SAMPLE))
         swaps = [swap for column in sample for swap in self._swaps(column, row, _SAMPLE // len(sample))]
         gain, old, new = max(swaps, default=(0.0, sample[0], sample[0]))
-        if gain <= 1e-9:
+        if gain <= 1e-9 and not self._limit:
             gain, old, new = self._rerouted(sample[0])
         if gain > 1e-9:
             self._change(old, -1)
@@ -77,7 +104,9 @@ class LocalSearch:
             self._shift(self._usage[arcs[rank]], 1)
             options = []
             for arc in cost:
-                if cost[arc] < cost[arcs[rank]]:
+                if cost[arc] < cost[arcs[rank]] and (
+                    not self._limit or self._limit.allows(column, rank, arc)
+                ):
                     above, depth = parent[arc], 0
                     while above != rank and arcs[above] != NONE:
                         above, depth = parent[arcs[above]], depth + 1

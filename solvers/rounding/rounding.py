@@ -85,7 +85,8 @@ def apportioned(
     if quotient.demand.collective.variable_shares:
         for pool in quotient.pools:
             total = chunks * len(pool) if per_owner else chunks
-            shares |= zip(pool, apportion([sum(groups[k, 0].values()) for k in pool], total), strict=True)
+            owned = [sum(groups.get((k, 0), {}).values()) for k in pool]
+            shares |= zip(pool, apportion(owned, total), strict=True)
     counts: Counter[Column] = Counter()
     for (commodity, _), own in groups.items():
         parts = apportion(list(own.values()), shares[commodity]) if len(own) > 1 else [shares[commodity]]

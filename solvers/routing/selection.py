@@ -15,7 +15,15 @@ from synth.model.schedule import Schedule
 from synth.solvers.baselines.cluster import NotApplicableError
 from synth.solvers.deadline import Deadline
 from synth.solvers.proposal import Goal, Proposal
-from synth.solvers.routing import bandwidth, concurrent, initial_plan, latency, staged, textbook
+from synth.solvers.routing import (
+    bandwidth,
+    concurrent,
+    initial_plan,
+    latency,
+    shallow_trees,
+    staged,
+    textbook,
+)
 from synth.solvers.routing.instance import Instance
 from synth.solvers.variant import Variant
 
@@ -132,6 +140,14 @@ METHODS = (
         needs=(_COLLECTIVE,),
         by_default=lambda instance: not bandwidth.has_many_paths(instance),
         propose=bandwidth.column_generation,
+    ),
+    Method(
+        name="shallow-trees",
+        goal=Goal.PIPELINE,
+        description="A linear program over trees that also pays for the time to fill their pipeline.",
+        needs=(_COLLECTIVE, _TREES),
+        by_default=shallow_trees.is_worthwhile,
+        propose=shallow_trees.shallow_trees,
     ),
     Method(
         name="earliest-arrival",

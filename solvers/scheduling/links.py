@@ -1,60 +1,47 @@
 """When each hop runs: an order on every link of the contracted problem, under latency plus bandwidth."""
 
-import heapq
-import math
-from collections import Counter, defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, replace
+from enum import IntEnum
 
 import numpy as np
 
-from synth.model.arrays import Ints
+from synth.model.arrays import Ints, distinct_columns
 from synth.model.collective import NONE
 from synth.model.costs import block_bytes_per_s
 from synth.model.routes import RoutePolicy, Routes
 from synth.model.schedule import Schedule, Transfer
 from synth.model.symmetry import Symmetry
-from synth.solvers.backends.mip import CpSat, IntegerProgram
+from synth.model.targets import PLAN, Target
 from synth.solvers.deadline import Deadline
 from synth.solvers.network import Network
 from synth.solvers.quotient import Column, Quotient, shard_chunks
+from synth.solvers.scheduling.job_shop import Jobs, justified, list_schedule
+from synth.solvers.scheduling.message_times import MessageTimes, sending_together
 from synth.solvers.scheduling.precedence import Hop, cut_into_hops
+from synth.solvers.scheduling.windows import optimised
 
-_MOST_EXACT_HOPS = 64
-_TIME_STEPS = 20_000
+_FEW_HOPS = 64  # that CP-SAT orders in a few milliseconds
+_CROWDING = 0.7  # the part of a link's other connections that are sending at any time, when it is full
+
+
+class Effort(IntEnum):
+    """How far an order is improved. Each stage starts from the one before."""
+
+    LISTED = 0
+    JUSTIFIED = 1
+    OPTIMISED = 2
 
 
 @dataclass(frozen=True)
 class PriorityRule:
-    """How to order hops. With no queue a link takes one hop at a time, and CP-SAT solves small cases."""
+    """How to order hops. With no queue a link takes one hop at a time, and only then is an order improved."""
 
     stagger: float = 0.7  # 1 spreads a shard's chunks over the whole time; 0 sends them all abreast
     queue_depth: float = 2.0  # hop lengths of work that may queue on a row, as on a real port
-
-
-@dataclass(frozen=True, eq=False)
-class _Jobs:
-    """Hop k holds each machine of `holds[k]` for the time given, and has arrived `length[k]` after it starts.
-
-    The machines are the rows, and the partial sums, which take one reduction at a time.
-    """
-
-    holds: list[list[tuple[int, float]]]
-    length: list[float]
-    after: list[tuple[int, ...]]
-    rows: int
-    machines: int
-
-    def finish(self, starts: Sequence[float]) -> float:
-        return max(start + length for start, length in zip(starts, self.length, strict=True))
-
-    def tails(self) -> list[float]:
-        """The longest chain that begins with each hop."""
-        tail = list(self.length)
-        for job in reversed(range(len(tail))):
-            for earlier in self.after[job]:
-                tail[earlier] = max(tail[earlier], self.length[earlier] + tail[job])
-        return tail
+    on_blocks: bool = False  # time hops as thread blocks run them, which suits long pipelines
+    together: bool = False  # a tree's chunks are neighbours, which the executor joins and slices by itself
+    effort: Effort = Effort.LISTED
 
 
 def order_transfers(
@@ -65,8 +52,9 @@ def order_transfers(
     size_bytes: int,
     priority: PriorityRule,
     deadline: Deadline,
+    target: Target = PLAN,
 ) -> Schedule:
-    """Order the hops by list scheduling or, where they are few and have no queue, by CP-SAT.
+    """Order the hops by list scheduling, and improve on that as far as the rule asks or it takes no time.
 
     A hop is due at stagger * (busiest link's time) * (its place in its shard) - (longest chain after it).
 
@@ -77,22 +65,28 @@ def order_transfers(
         size_bytes: Of the call, which weighs latency against bandwidth.
         priority: The rule for the order.
         deadline: The user's time limit.
+        target: Whose thread blocks will run the schedule.
     """
     per_commodity, demand = shard_chunks(counts), quotient.demand
     shares = shares_of(quotient, symmetry, per_commodity)
-    hops = cut_into_hops(quotient, counts, piece_chunks)
-    jobs = _jobs(quotient, hops, size_bytes / Schedule(demand, shares, symmetry, ()).chunks)
+    hops = cut_into_hops(quotient, counts, piece_chunks, priority.together)
+    chunk_bytes = size_bytes / Schedule(demand, shares, symmetry, ()).chunks
+    if priority.on_blocks:
+        jobs = _jobs_on_blocks(quotient, symmetry, hops, chunk_bytes, target)
+    else:
+        jobs = _jobs_on_links(quotient, hops, chunk_bytes)
 
     # Chunks advance as a wave: a hop is urgent if it is early in its shard, or a long chain follows it.
-    stagger_s = _busiest(jobs) * priority.stagger
-    due = [
-        stagger_s * h.first / per_commodity[h.commodity] - tail
-        for h, tail in zip(hops, jobs.tails(), strict=True)
-    ]
-    starts = _list_schedule(jobs, due, priority.queue_depth)
-    exact = not priority.queue_depth and len(hops) <= _MOST_EXACT_HOPS
-    if exact and jobs.finish(starts) > 1.02 * _lower_bound(jobs) and not deadline.passed():
-        starts = _exact_schedule(jobs, starts, deadline)
+    stagger_s = jobs.busiest * priority.stagger
+    due = [stagger_s * hop.place - tail for hop, tail in zip(hops, jobs.tails, strict=True)]
+    starts = list_schedule(jobs, due, priority.queue_depth)
+    if not priority.queue_depth:
+        if priority.effort >= Effort.JUSTIFIED and not deadline.passed():
+            starts = justified(jobs, starts)
+        if priority.effort >= Effort.OPTIMISED or (
+            len(hops) <= _FEW_HOPS and jobs.finish(starts) > 1.02 * jobs.lower_bound
+        ):
+            starts = optimised(jobs, starts, deadline)
     return _in_rounds(quotient, symmetry, shares, hops, starts)
 
 
@@ -115,7 +109,8 @@ def used_routes(network: Network, arcs: Ints) -> tuple[Ints, Routes | None]:
     return route, network.arcs.take(used)
 
 
-def _jobs(quotient: Quotient, hops: list[Hop], chunk_bytes: float) -> _Jobs:
+def _jobs_on_links(quotient: Quotient, hops: list[Hop], chunk_bytes: float) -> Jobs:
+    """A hop takes its link's time, or a thread block's if that is longer, and its latency."""
     network = quotient.network
     block_s = chunk_bytes / block_bytes_per_s(network.topology)
     row_s = chunk_bytes * quotient.commodities[0].copies / network.unit_bytes_per_s
@@ -130,93 +125,53 @@ def _jobs(quotient: Quotient, hops: list[Hop], chunk_bytes: float) -> _Jobs:
             held.append((machine, block_s * size))
         holds.append(held)
         length.append(max([block_s * size, *(time for _, time in held)]) + float(latency_s[hop.arc]))
-    return _Jobs(holds, length, [hop.after for hop in hops], quotient.rows, quotient.rows + len(sums))
+    after = [hop.after for hop in hops]
+    return Jobs(
+        holds=holds, length=length, after=after, rows=quotient.rows, machines=quotient.rows + len(sums)
+    )
 
 
-def _busiest(jobs: _Jobs) -> float:
-    load = [0.0] * jobs.machines
-    for held in jobs.holds:
-        for machine, time in held:
-            load[machine] += time
-    return max(load)
+def _jobs_on_blocks(
+    quotient: Quotient, symmetry: Symmetry, hops: list[Hop], chunk_bytes: float, target: Target
+) -> Jobs:
+    """One pass over the chunks as thread blocks run it. A hop also holds its share of its pair's connections.
 
+    Connections on one link send together, so on a full link a message takes as long as one from each. A hop
+    is given that time, since a block that waits for a late message holds up all that follow it.
+    """
+    network, arcs = quotient.network, quotient.network.arcs
+    arc, commodity, chunks, reduce = np.array([(h.arc, h.commodity, h.chunks, h.reduce) for h in hops]).T
+    sent = chunks * quotient.sizes[commodity] * min(chunk_bytes, target.protocols[0].payload_bytes)
+    message_bytes = min(float(sent.mean()), target.protocols[0].payload_bytes)
+    times, messages = MessageTimes.of(network.topology, target, message_bytes), sent / message_bytes
+    used, way = np.unique(arc, return_inverse=True)
+    usage = quotient.usage.take(used)
+    usage = replace(usage, value=usage.value * message_bytes * quotient.copies[0] / network.unit_bytes_per_s)
+    load_s = usage.column_sums(np.bincount(way, messages).astype(float))
 
-def _lower_bound(jobs: _Jobs) -> float:
-    """No machine starts before its first hop can, or ends before what must follow its last."""
-    head = [0.0] * len(jobs.length)
-    for job, after in enumerate(jobs.after):
-        head[job] = max((head[earlier] + jobs.length[earlier] for earlier in after), default=0.0)
-    tails, spans = jobs.tails(), defaultdict(list)
-    for job, held in enumerate(jobs.holds):
-        for machine, time in held:
-            spans[machine].append((head[job], time, tails[job] - time))
-    arrays = (np.array(span) for span in spans.values())
-    return max([*tails, *(span[:, 0].min() + span[:, 1].sum() + span[:, 2].min() for span in arrays)])
+    sender = symmetry.representative[arcs.src[used]]
+    pair = distinct_columns(np.array([sender, symmetry.act(arcs.dst[used], arcs.src[used], sender)]))[1]
+    connection_s = messages * np.where(reduce, times.connection_s(True), times.connection_s(False))
+    pair_s = np.bincount(pair[way], connection_s)
+    connections = np.ceil(sending_together(target) * pair_s / load_s.max())
+    crowd_s = usage.column_sums(connections[pair] * np.bincount(way, connection_s) / pair_s[pair])
+    waits_s = np.maximum(crowd_s[usage.column] - usage.value, 0) * (load_s / load_s.max())[usage.column]
+    link_s = np.zeros(len(used))
+    np.maximum.at(link_s, usage.row, usage.value + _CROWDING * waits_s)
+    hop_s = np.where(reduce, times.hop_s(link_s, True)[way], times.hop_s(link_s, False)[way])
+    length = messages * hop_s + arcs.latency_s[arc]
 
-
-def _list_schedule(jobs: _Jobs, due: list[float], queue_depth: float) -> list[float]:
-    """When machines are free, start the ready hop that is due first. A blocked hop queues at its blocker."""
-    count = len(jobs.length)
-    by_rank = sorted(range(count), key=due.__getitem__)
-    rank = np.argsort(by_rank).tolist()
-    followers: list[list[int]] = [[] for _ in range(count)]
-    for job, after in enumerate(jobs.after):
-        for earlier in after:
-            followers[earlier].append(job)
-    unmet, ready, starts = [len(after) for after in jobs.after], [0.0] * count, [0.0] * count
-    free, busy = [0.0] * jobs.machines, [0.0] * jobs.machines
-    queues: list[list[int]] = [[] for _ in free]
-    events = sorted((0.0, rank[job], NONE) for job in range(count) if not unmet[job])  # a hop, or a machine
-    while events:
-        now, offers = events[0][0], list[tuple[int, int]]()
-        while events and events[0][0] <= now * (1 + 1e-12):
-            now, place, machine = heapq.heappop(events)
-            if machine == NONE or queues[machine]:
-                heapq.heappush(
-                    offers, (place if machine == NONE else heapq.heappop(queues[machine]), machine)
-                )
-        while offers:
-            place, woken = heapq.heappop(offers)
-            job = by_rank[place]
-            blocker = next((machine for machine, _ in jobs.holds[job] if free[machine] > now), NONE)
-            if blocker != NONE:
-                heapq.heappush(queues[blocker], place)
-            else:
-                starts[job], end = now, now + jobs.length[job]
-                for machine, time in jobs.holds[job]:
-                    busy[machine] = max(busy[machine], now) + time
-                    end = max(end, busy[machine])
-                    backlog = queue_depth * jobs.length[job] if machine < jobs.rows else 0.0
-                    free[machine] = busy[machine] - backlog
-                    if free[machine] > now:
-                        heapq.heappush(events, (free[machine], 0, machine))
-                for follower in followers[job]:
-                    ready[follower] = max(ready[follower], end)
-                    unmet[follower] -= 1
-                    if not unmet[follower]:
-                        heapq.heappush(events, (ready[follower], rank[follower], NONE))
-            if woken != NONE and free[woken] <= now and queues[woken]:
-                heapq.heappush(offers, (heapq.heappop(queues[woken]), woken))
-    return starts
-
-
-def _exact_schedule(jobs: _Jobs, known: list[float], deadline: Deadline) -> list[float]:
-    """Minimise the finish, with no two hops on a machine at once and each after those it waits for."""
-    tick, program = jobs.finish(known) / _TIME_STEPS, IntegerProgram()
-    starts = [program.add_variable(0, _TIME_STEPS) for _ in known]
-    finish = program.add_variable(0, _TIME_STEPS)
-    length = [math.ceil(time / tick) for time in jobs.length]
-    intervals = defaultdict(list)
-    for job, start in enumerate(starts):
-        program.add_row([(finish, 1), (start, -1)], low=length[job])
-        for earlier in jobs.after[job]:
-            program.add_row([(start, 1), (starts[earlier], -1)], low=length[earlier])
-        for machine, time in jobs.holds[job]:
-            intervals[machine].append((start, math.ceil(time / tick)))
-    for held in intervals.values():
-        program.add_no_overlap(held)
-    values = CpSat(0.005, deadline).minimise(program, [(finish, 1)]).values
-    return [values[start] * tick for start in starts] if values else known
+    rows, lists, holds = quotient.rows, usage.lists(), []
+    sums: dict[tuple[int, int, int], int] = {}
+    each = way, messages, rows + pair[way], connection_s / connections[pair[way]], arcs.dst[arc]
+    for hop, own, count, machine, held_s, dst in zip(hops, *(x.tolist() for x in each), strict=True):
+        held = [*((row, time * count) for row, time in lists[own]), (machine, held_s)]
+        if hop.reduce:
+            machine = sums.setdefault((hop.commodity, hop.first, dst), rows + len(pair_s) + len(sums))
+            held.append((machine, times.sum_s * count))
+        holds.append(held)
+    after, machines = [hop.after for hop in hops], rows + len(pair_s) + len(sums)
+    return Jobs(holds=holds, length=length.tolist(), after=after, rows=rows, machines=machines)
 
 
 def _in_order(quotient: Quotient, hops: list[Hop], starts: list[float]) -> list[list[int]]:

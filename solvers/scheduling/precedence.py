@@ -17,15 +17,19 @@ class Hop(NamedTuple):
     chunks: int
     reduce: bool
     after: tuple[int, ...]
+    place: float  # of its piece in the order of the shard's pieces, from 0 up to 1
 
 
-def cut_into_hops(quotient: Quotient, counts: Counter[Column], piece_chunks: int) -> list[Hop]:
+def cut_into_hops(
+    quotient: Quotient, counts: Counter[Column], piece_chunks: int, together: bool = False
+) -> list[Hop]:
     """Chunks on the same column travel together, in pieces of at most `piece_chunks` largest chunks."""
     hops: list[Hop] = []
     at_owner: dict[tuple[int, int], list[int]] = {}  # per chunk, the hops that complete its reduction
     src_of, dst_of = quotient.network.arcs.src.tolist(), quotient.network.arcs.dst.tolist()
     in_order = {column: _in_order(quotient, column) for column in counts}
-    for column, first, chunks in _pieces(counts, (piece_chunks / quotient.sizes).astype(int).tolist()):
+    longest = (piece_chunks / quotient.sizes).astype(int).tolist()
+    for column, first, chunks, place in _pieces(counts, longest, together):
         merges, owner = (
             quotient.phases[column.phase] is Phase.REDUCE,
             quotient.commodities[column.commodity].owner,
@@ -41,7 +45,7 @@ def cut_into_hops(quotient: Quotient, counts: Counter[Column], piece_chunks: int
             relays = merges and dst not in members
             after = (*arrivals[src], *(arrivals[dst][:1] if relays else []))
             reduce = merges and (not relays or bool(arrivals[dst]))
-            hops.append(Hop(arc, column.commodity, first, chunks, reduce, after))
+            hops.append(Hop(arc, column.commodity, first, chunks, reduce, after, place))
             arrivals[dst].append(len(hops) - 1)
         if merges:
             at_owner.update(dict.fromkeys(keys, arrivals[owner]))
@@ -55,8 +59,10 @@ def _in_order(quotient: Quotient, column: Column) -> list[int]:
     return [column.arcs[position] for position in sorted(used, key=levels.__getitem__, reverse=merges)]
 
 
-def _pieces(counts: Counter[Column], longest: list[int]) -> Iterator[tuple[Column, int, int]]:
-    """(column, first chunk, chunks). A commodity's columns take turns, so that every link starts early."""
+def _pieces(
+    counts: Counter[Column], longest: list[int], together: bool
+) -> Iterator[tuple[Column, int, int, float]]:
+    """(column, first chunk, chunks, place). A shard's columns take turns, so that every link starts early."""
     shards = defaultdict(list)
     for column, count in counts.items():
         parts = -(-count // longest[column.commodity])
@@ -64,7 +70,7 @@ def _pieces(counts: Counter[Column], longest: list[int]) -> Iterator[tuple[Colum
             size = (count + parts - 1 - part) // parts
             shards[column.phase, column.commodity].append(((part + 0.5) / parts, column, size))
     for _, pieces in sorted(shards.items()):
-        first = 0
-        for _, column, size in sorted(pieces):
-            yield column, first, size
+        first, total = 0, sum(size for _, _, size in pieces)
+        for turn, column, size in sorted(pieces, key=(lambda piece: piece[1]) if together else None):
+            yield column, first, size, turn if together else first / total
             first += size

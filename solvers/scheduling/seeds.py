@@ -19,10 +19,11 @@ from synth.model.group_demand import GroupDemand
 from synth.model.schedule import Schedule
 from synth.solvers.baselines.flows import by_depth, in_instances, recut
 from synth.solvers.deadline import Deadline
+from synth.solvers.params import FEW_CHUNKS, MAX_PIPELINED_TRANSFERS
 from synth.solvers.proposal import Goal, Proposal, Routing
 from synth.solvers.quotient import shard_chunks
 from synth.solvers.rounding.rounding import apportion
-from synth.solvers.scheduling.links import PriorityRule, order_transfers
+from synth.solvers.scheduling.links import Effort, PriorityRule, order_transfers
 from synth.solvers.variant import Variant
 
 MOST_TRANSFERS = 40_000  # that cutting a demand into pieces may lead to
@@ -43,6 +44,8 @@ _PRIORITIES = (
     PriorityRule(stagger=0.0, queue_depth=1.0),
     PriorityRule(stagger=0.9, queue_depth=2.0),
 )
+_PIPELINED = PriorityRule(queue_depth=0.0, on_blocks=True, effort=Effort.JUSTIFIED)
+_TOGETHER = replace(_PIPELINED, together=True, effort=Effort.LISTED)
 
 
 def schedule_links(
@@ -51,7 +54,8 @@ def schedule_links(
     """A seed for each proposal, made when it is asked for."""
 
     def seed(proposal: Proposal) -> Seed:
-        routed = WorkloadSeed if variant.problem.has_groups else RoutedSeed
+        trees = PipelinedSeed if proposal.piece_bytes else RoutedSeed
+        routed = WorkloadSeed if variant.problem.has_groups else trees
         return (routed if proposal.routings else FixedSeed)(proposal, variant, size_bytes, deadline)
 
     return {goal: map(seed, own) for goal, own in proposals.items()}
@@ -80,6 +84,18 @@ class Seed(ABC):
     def most_pieces(self) -> float:
         """That the target and the limit on transfers allow."""
 
+    def optimised(self, priority: PriorityRule) -> tuple[PriorityRule, ...]:
+        """Rules that improve on this one's order with CP-SAT, if the seed's order can change at all."""
+        if len(self.priorities) == 1:
+            return ()
+        own = replace(priority, queue_depth=0.0, effort=Effort.OPTIMISED)
+        return tuple(dict.fromkeys([replace(own, on_blocks=True), *([] if priority.queue_depth else [own])]))
+
+    @property
+    def least_pieces(self) -> int:
+        """That are worth trying."""
+        return 1
+
     @abstractmethod
     def schedules(self, pieces: int, priority: PriorityRule) -> tuple[Schedule, ...]:
         """One for each demand. `pieces` is a power of two."""
@@ -103,12 +119,15 @@ class Seed(ABC):
                     size_bytes,
                     priority,
                     self._deadline,
+                    self._target,
                 )
         return self._schedules[key]
 
 
 class RoutedSeed(Seed):
     """The trees or paths of one demand, each shard of which is cut into the pieces."""
+
+    _most_transfers = MOST_TRANSFERS
 
     @property
     def routing(self) -> Routing:
@@ -127,7 +146,7 @@ class RoutedSeed(Seed):
         assert symmetry
         if demand.collective.variable_shares:
             return shard_chunks(self.routing.counts).total() * len(symmetry)
-        return self.shard_chunks * demand.parts
+        return shard_chunks(self.routing.counts)[0] * demand.parts
 
     @cached_property
     def _hops(self) -> int:
@@ -155,7 +174,13 @@ class RoutedSeed(Seed):
         if self._is_compressed or self.routing.timed:
             return _PRIORITIES[:1]
         # Whole shards cross a link one by one, in the fewest steps.
-        return _PRIORITIES[1:2] if self._target.max_chunks == 1 else _PRIORITIES
+        if self._target.max_chunks == 1:
+            return _PRIORITIES[1:2]
+        return (*_PRIORITIES, *self._on_blocks)
+
+    @property
+    def _on_blocks(self) -> tuple[PriorityRule, ...]:
+        return (_PIPELINED,) if self._target.exports else (_PIPELINED, _TOGETHER)
 
     @property
     def whole_bytes(self) -> float:
@@ -167,7 +192,7 @@ class RoutedSeed(Seed):
         factor = max(1, self._target.most_chunks(demand, self.size_bytes) // (self._chunks // demand.parts))
         # A shard of three chunks travels in three pieces only when four are asked for.
         allowed = self.shard_chunks * (1 << factor.bit_length()) - 1
-        return min(allowed, _MOST_PIECES, max(1, MOST_TRANSFERS * self.shard_chunks / self._hops))
+        return min(allowed, _MOST_PIECES, max(1, self._most_transfers * self.shard_chunks / self._hops))
 
     def schedules(self, pieces: int, priority: PriorityRule) -> tuple[Schedule, ...]:
         factor = 1 << max(1, pieces // self.shard_chunks).bit_length() - 1
@@ -184,6 +209,43 @@ class RoutedSeed(Seed):
                 for schedule in (single, by_depth(single)):
                     proposal = replace(self.proposal, routings=(), schedules=(schedule,))
                     yield FixedSeed(proposal, self._variant, self.size_bytes, self._deadline)
+
+
+class PipelinedSeed(RoutedSeed):
+    """Trees that were chosen for pieces of one size, so that the search can start near its end."""
+
+    _most_transfers = MAX_PIPELINED_TRANSFERS
+
+    @cached_property
+    def shard_chunks(self) -> int:
+        """Rounded up to a power of two, so that a piece is a power of two of chunks."""
+        return 1 << (max(shard_chunks(self.routing.counts).values()) - 1).bit_length()
+
+    @property
+    def priorities(self) -> tuple[PriorityRule, ...]:
+        return (_PRIORITIES[0], *self._on_blocks) if self._has_few_chunks else self._on_blocks
+
+    @property
+    def starts(self) -> list[tuple[float, PriorityRule]]:
+        """Bytes of a piece, and a rule. Chunks that lie together are sliced further, so they start longer."""
+        piece_bytes = self.proposal.piece_bytes
+        assert piece_bytes
+        if self._has_few_chunks:
+            return [(piece_bytes, self.priorities[0])]
+        return [(4 * piece_bytes if each.together else piece_bytes, each) for each in self.priorities]
+
+    @property
+    def least_pieces(self) -> int:
+        """A plan's sliced chunks travel one by one, so a piece of several only waits for them all."""
+        return 1 if self._target.exports else self.shard_chunks
+
+    def work_in(self, pieces: float) -> float:
+        """Of a try: each transfer is two steps, and usually a few messages."""
+        return 4 * self._hops * pieces / self.shard_chunks
+
+    @property
+    def _has_few_chunks(self) -> bool:
+        return self.size_bytes < (self.proposal.piece_bytes or 0.0) * (FEW_CHUNKS + 0.5)
 
 
 class FixedSeed(Seed):

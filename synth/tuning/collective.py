@@ -8,7 +8,7 @@ from itertools import chain
 from synth.model.units import format_size
 from synth.solvers.params import BANDWIDTH_SIZE_BYTES, CLOSE_TO_BOUND
 from synth.solvers.proposal import Goal
-from synth.solvers.scheduling.seeds import RoutedSeed, Seed, Seeds
+from synth.solvers.scheduling.seeds import PipelinedSeed, RoutedSeed, Seed, Seeds
 from synth.tuning import params
 from synth.tuning.candidate import Scored
 from synth.tuning.evaluator import Evaluator
@@ -28,8 +28,9 @@ class CollectiveTuning:
         self._survey(Goal.BANDWIDTH)
         if size_bytes < BANDWIDTH_SIZE_BYTES or not self.best:
             self._survey(Goal.LATENCY)
-        if not self.best:
-            self._survey(Goal.TEXTBOOK)
+        for goal in (Goal.PIPELINE, Goal.TEXTBOOK):
+            if not self.best:
+                self._survey(goal)
 
     @property
     def best(self) -> Scored | None:
@@ -40,9 +41,22 @@ class CollectiveTuning:
         return [second] if (second := self._search.runner_up) else []
 
     def refined(self, effort: float = 1.0) -> Scored | None:
+        if self._size_bytes >= BANDWIDTH_SIZE_BYTES and self._search.gap > params.WIDE_GAP:
+            self._add_pipelines(effort)
         routed = [seed for seed in self._search.seeds if isinstance(seed, RoutedSeed)][:2]
         self._add(chain((each for seed in routed for each in seed.in_lockstep()), self._seeds[Goal.TEXTBOOK]))
-        return self._search.run(effort)
+        self._search.run(effort)
+        if effort >= 1:  # a part of a range serves many sizes, and an order is improved for one
+            self._search.optimise_order()
+        return self.best
+
+    def _add_pipelines(self, effort: float) -> None:
+        """Their schedules can be long, so they bring work for their first few tries."""
+        if not self._evaluator.deadline.passed():
+            seeds = [seed for seed in self._seeds[Goal.PIPELINE] if isinstance(seed, PipelinedSeed)]
+            self._search.add(seeds)
+            work = sum(seed.work_in(seed.whole_bytes / size) for seed in seeds for size, _ in seed.starts)
+            self._search.extend(min(effort * params.BUDGET, 3 * work))
 
     def _survey(self, goal: Goal) -> None:
         self._add(self._seeds[goal])

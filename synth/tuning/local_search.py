@@ -15,7 +15,8 @@ from synth.model.program import Protocol
 from synth.model.schedule import Schedule
 from synth.solvers.params import BANDWIDTH_SIZE_BYTES, SMALL_MACHINE_RANKS
 from synth.solvers.scheduling.links import PriorityRule
-from synth.solvers.scheduling.seeds import FixedSeed, RoutedSeed, Seed
+from synth.solvers.scheduling.message_times import MessageTimes
+from synth.solvers.scheduling.seeds import FixedSeed, PipelinedSeed, RoutedSeed, Seed
 from synth.tuning import params
 from synth.tuning.candidate import Candidate, Scored, file_charge
 from synth.tuning.evaluator import Evaluator
@@ -47,10 +48,23 @@ class Move:
     change: object = None  # from the point that it starts at
 
 
+def searches_around(evaluator: Evaluator, seed: Seed, piece_bytes: float | None) -> list["LocalSearch"]:
+    """One for each start of the seed's own or, if it has none, one that starts at `piece_bytes`."""
+    if isinstance(seed, PipelinedSeed):
+        return [LocalSearch(evaluator, seed, *start) for start in seed.starts]
+    return [LocalSearch(evaluator, seed, piece_bytes)]
+
+
 class LocalSearch:
-    def __init__(self, evaluator: Evaluator, seed: Seed, piece_bytes: float | None) -> None:
+    def __init__(
+        self,
+        evaluator: Evaluator,
+        seed: Seed,
+        piece_bytes: float | None,
+        priority: PriorityRule | None = None,
+    ) -> None:
         """It starts at pieces of about `piece_bytes` or, given none, at a size that suits such a seed."""
-        self.evaluator, self.seed = evaluator, seed
+        self.evaluator, self.seed, self._first_priority = evaluator, seed, priority or seed.priorities[0]
         self.is_fixed = isinstance(seed, FixedSeed)
         self.found: dict[Point, Scored] = {}
         self.best: Scored | None = None
@@ -102,6 +116,15 @@ class LocalSearch:
             return None
         moves = (move for move in self._moves if move.point.pieces == pieces)
         return min(moves, key=lambda move: move.rank, default=None)
+
+    def optimising_moves(self) -> list[Move]:
+        """From the best point to its orders that CP-SAT has improved."""
+        point, best = next(pair for pair in self.found.items() if pair[1] is self.best)
+        work = best.candidate.simulator.step_count + best.prediction.messages + params.WORK_PER_ORDER
+        points = (replace(point, priority=each) for each in self.seed.optimised(point.priority))
+        return [
+            Move(point=each, work=work, protocol=best.protocol) for each in points if each not in self._tried
+        ]
 
     def close(self) -> None:
         self._moves.clear()
@@ -167,15 +190,17 @@ class LocalSearch:
         seed, piece_bytes = self.seed, self.seed.whole_bytes / point.pieces
         # The time often rises with a few pieces and falls again with many, so one move goes straight there.
         deep = self._block_bytes / params.PIPELINE_DEPTH
-        sizes = (
+        sizes: tuple[float, ...] = (
             piece_bytes / 2,
             piece_bytes * 2,
             *(each for each in (deep, deep / 2) if each < piece_bytes),
             piece_bytes / 4,
             piece_bytes * 4,
         )
-        cuts = [replace(point, pieces=self._pieces_near(each)) for each in sizes]
         orders = [replace(point, priority=each) for each in seed.priorities]
+        if isinstance(seed, PipelinedSeed) and self._first_priority.on_blocks:  # its tries are long
+            sizes, orders = sizes[:2], []
+        cuts = [replace(point, pieces=self._pieces_near(each)) for each in sizes]
         spreads = list(self._spreads(point)) if self.evaluator.target.exports else []
         kinds = ([each for each in kind if each != point] for kind in (cuts[2:], spreads, orders))
         in_turn = (each for row in zip_longest(*kinds) for each in row if each)
@@ -208,6 +233,7 @@ class LocalSearch:
 
     def _pieces_near(self, piece_bytes: float) -> int:
         nearest = round(math.log2(max(1.0, self.seed.whole_bytes / piece_bytes)))
+        nearest = max(nearest, (self.seed.least_pieces - 1).bit_length())
         return 1 << min(nearest, int(max(1, self._most_pieces)).bit_length() - 1)
 
     @cached_property
@@ -215,8 +241,12 @@ class LocalSearch:
         """At first, only that to the starting point."""
         seed = self.seed
         pieces, headroom = self._pieces_near(self._first_piece_bytes()), None if self.is_fixed else math.inf
-        start = Point(pieces=pieces, priority=seed.priorities[0], headroom=headroom)
-        work = 4 * pieces * sum(len(each.transfers) for each in seed.proposal.schedules)
+        start = Point(pieces=pieces, priority=self._first_priority, headroom=headroom)
+        if start.priority.on_blocks and self.evaluator.target.exports:  # its order counts on few connections
+            start = replace(start, headroom=params.HEADROOMS[0], phases_apart=False)
+        work: float = 4 * pieces * sum(len(each.transfers) for each in seed.proposal.schedules)
+        if isinstance(seed, PipelinedSeed):
+            work = seed.work_in(pieces)
         return [Move(point=start, work=work)] if seed.most_pieces >= 1 else []
 
     def _first_piece_bytes(self) -> float:
@@ -240,7 +270,8 @@ class LocalSearch:
             chunks = self._least_sent * math.ceil(schedule.chunks / self._uncut.chunks / point.pieces)
         else:
             chunks = self._block_bytes / point.headroom / (self.seed.size_bytes / schedule.chunks)
-        return ChannelPolicy(chunks, by_stage=point.by_stage, phases_apart=point.phases_apart)
+        sum_cost = 1.0 if point.headroom is None else self._sum_cost
+        return ChannelPolicy(chunks, sum_cost, by_stage=point.by_stage, phases_apart=point.phases_apart)
 
     def _least_cost(self, schedules: tuple[Schedule, ...]) -> float:
         steps = 2 * sum(len(each.transfers) for each in schedules)
@@ -251,6 +282,14 @@ class LocalSearch:
     def _block_bytes(self) -> float:
         """What one thread block moves in the busiest link's time."""
         return self.link_time_s * block_bytes_per_s(self.evaluator.topology)
+
+    @cached_property
+    def _sum_cost(self) -> float:
+        """How many times as long a connection needs for a large call's message if it is added up."""
+        evaluator = self.evaluator
+        times = MessageTimes.of(evaluator.topology, evaluator.target, evaluator.protocols[0].payload_bytes)
+        large = self.seed.size_bytes >= BANDWIDTH_SIZE_BYTES
+        return times.connection_s(reduces=True) / times.connection_s(reduces=False) if large else 1.0
 
     @cached_property
     def _least_sent(self) -> float:

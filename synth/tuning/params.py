@@ -5,8 +5,17 @@ import math
 BUDGET = 250_000
 """The most work at one size, which takes a few seconds."""
 
+WIDE_GAP = 0.04
+"""A large call this far above its lower bound after a first pass is also given shallow trees."""
+
 WORK_PER_TRY = 1_000
 """The work that any simulation counts as, however short it is."""
+
+WORK_PER_ORDER = 40_000
+"""The work that CP-SAT counts as, when it improves the order on the links."""
+
+ORDER_REACH = 0.2
+"""The part of the gap between a seed's time and its lower bound that a better order is hoped to close."""
 
 LEAST_GAIN = 0.004
 """No try is made for a smaller expected gain, as a part of the time."""

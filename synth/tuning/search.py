@@ -13,19 +13,21 @@ of the whole gap.
 """
 
 import math
+import time
 from collections.abc import Iterable, Iterator
 
 from synth.solvers.scheduling.seeds import Seed
 from synth.tuning import params
 from synth.tuning.candidate import Scored
 from synth.tuning.evaluator import Evaluator
-from synth.tuning.local_search import LocalSearch, Move
+from synth.tuning.local_search import LocalSearch, Move, searches_around
 
 
 class Search:
     def __init__(self, evaluator: Evaluator) -> None:
         self._evaluator, self._work = evaluator, 0.0
         self._searches: list[LocalSearch] = []
+        self._timed_work, self._seconds = 0, 0.0  # of the tries so far. Only a time limit looks at them
         self._seen: set[object] = set()
 
     @property
@@ -48,6 +50,16 @@ class Search:
         found = [(search.best.cost, search.seed) for search in self._searches if search.best]
         return [seed for _, seed in sorted(found, key=lambda pair: pair[0])]
 
+    @property
+    def gap(self) -> float:
+        """The part of the best time by which it is above its seed's floor."""
+        leader = self._leader
+        return 1 - leader.floor_s / leader.best.prediction.time_s if leader and leader.best else 1.0
+
+    def extend(self, work: float) -> None:
+        """Allow so much more work."""
+        self._work -= work
+
     def could_gain(self, floor_s: float) -> bool:
         """Whether a seed with this floor would be tried."""
         if (best := self.best) is None:
@@ -68,9 +80,9 @@ class Search:
         leader = self._leader
         piece_bytes = piece_bytes or (leader.piece_bytes if leader else None)
         for seed in seeds:
-            search = LocalSearch(self._evaluator, seed, piece_bytes)
-            if search.link_time_s <= most_link_s and self.could_gain(search.link_time_s):
-                self._searches.append(search)
+            for search in searches_around(self._evaluator, seed, piece_bytes):
+                if search.link_time_s <= most_link_s and self.could_gain(search.link_time_s):
+                    self._searches.append(search)
             if leader and self._evaluator.deadline.passed():
                 break
 
@@ -78,12 +90,32 @@ class Search:
         """Go on until no try is worth its work at this effort, and give the best: at 0, the first."""
         while offer := max(self._offers(effort), key=lambda each: each[0], default=None):
             _, search, move = offer
-            known, before = len(search.found), self._evaluator.work
+            known, before, started = len(search.found), self._evaluator.work, time.monotonic()
             search.make(move, self.best)
             self._work += self._evaluator.work - before
+            self._timed_work += self._evaluator.work - before
+            self._seconds += time.monotonic() - started
             if (scored := search.found.get(move.point)) and not self._is_new(scored, search) and not known:
                 search.close()
         return self.best
+
+    def optimise_order(self) -> None:
+        """Last of all, let CP-SAT order the links for the best seed that has an order to choose."""
+        routed = [(each.best.cost, each) for each in self._searches if each.best and not each.is_fixed]
+        if not routed or not (best := self.best):
+            return
+        search = min(routed, key=lambda pair: pair[0])[1]
+        assert search.best
+        time_s = search.best.prediction.time_s
+        gain = 1 - (time_s - search.gap_s(time_s) * params.ORDER_REACH) / best.prediction.time_s
+        for move in search.optimising_moves():
+            if move.work <= gain * params.WORK_PER_GAIN and self._has_time_for(move):
+                search.make(move, self.best)
+
+    def _has_time_for(self, move: Move) -> bool:
+        """A try cannot be stopped midway, and writing and verifying its schedule take about as long again."""
+        needed_s = 2 * move.work * self._seconds / max(self._timed_work, 1)
+        return not self._evaluator.deadline.passed(needed_s)
 
     def _is_new(self, scored: Scored, search: LocalSearch) -> bool:
         """A seed that starts with just the time of another is a relabelling of it, and one is enough."""
@@ -111,7 +143,8 @@ class Search:
                 gain = 1 - (time_s - (time_s - search.floor_s) * params.REACH) / best_s - params.LEAST_GAIN
                 offers.append((gain, search.pipelining_move()))
             for gain, move in offers:
-                if move and gain > 0 and move.work <= min(left, gain * params.WORK_PER_GAIN * effort):
+                worth = min(left, gain * params.WORK_PER_GAIN * effort)
+                if move and gain > 0 and move.work <= worth and self._has_time_for(move):
                     yield gain - move.work / params.WORK_PER_GAIN / effort, search, move
 
     @property

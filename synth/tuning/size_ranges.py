@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from synth.model.arrays import Floats
+from synth.model.arrays import Bools, Floats
 from synth.model.certificate import Certificate
 from synth.model.errors import NoScheduleError
 from synth.model.problem import Problem
@@ -14,8 +14,9 @@ from synth.model.program import Protocol
 from synth.model.schedule import Schedule
 from synth.simulate.prediction import Prediction
 from synth.solvers.deadline import Deadline
-from synth.solvers.params import BANDWIDTH_SIZE_BYTES
+from synth.solvers.params import ACCEPTABLE_SHARE, BANDWIDTH_SIZE_BYTES
 from synth.solvers.variant import Variant
+from synth.tuning import params
 from synth.tuning.autotune import Tuning
 from synth.tuning.candidate import Scored, SizeRange
 from synth.tuning.evaluator import Evaluator
@@ -93,7 +94,10 @@ def _divided(evaluator: Evaluator, tunings: Sequence[Tuning], rivals: list[Score
     if not (tunings[0].best or rivals):
         raise _none_found(evaluator)
     # Only what would be used is worth refining.
-    for _, _, index in _runs(evaluator, pool, rivals, sizes, most):
+    used = [index for _, _, index in _runs(evaluator, pool, rivals, sizes, most)]
+    if _leave_links_idle(evaluator, pool, rivals, sizes[-1])[used[-1]]:
+        used[-1] = max(range(len(surveyed)), key=lambda index: pool[index].prediction.size_bytes)
+    for index in dict.fromkeys(used):
         if index < len(surveyed):
             pool += _with_margin(evaluator, [surveyed[index].refined(max(1 / most, _LEAST_EFFORT))])
     if most <= 2:  # so wide a range may do best with what came second at one size, or on another's protocol
@@ -103,7 +107,7 @@ def _divided(evaluator: Evaluator, tunings: Sequence[Tuning], rivals: list[Score
             each for each in pool + seconds if each.prediction.link_time_s > each.prediction.time_s / 2
         ]
         pool += [*seconds, *(_on(each, largest) for each in filling if each.protocol != largest)]
-    runs = _runs(evaluator, pool, rivals, sizes, most)
+    runs = _runs(evaluator, pool, rivals, sizes, most, _leave_links_idle(evaluator, pool, rivals, sizes[-1]))
     starts = [problem.min_bytes, *(sizes[first] for first, _, _ in runs[1:]), problem.max_bytes + 1]
     return [
         SizeRange(evaluator.at(pool[index], sizes[last]), start, end - 1)
@@ -125,11 +129,17 @@ def _none_found(evaluator: Evaluator) -> NoScheduleError:
 
 
 def _runs(
-    evaluator: Evaluator, pool: list[Scored], rivals: list[Scored], sizes: list[int], most: int
+    evaluator: Evaluator,
+    pool: list[Scored],
+    rivals: list[Scored],
+    sizes: list[int],
+    most: int,
+    not_last: Bools | None = None,
 ) -> list[Run]:
     """The partition of least regret, which is the squared log of a time over the best at that size.
 
     Times start as optimistic estimates. Only those that the partition uses are simulated, until all are.
+    `not_last` marks the candidates that may not serve the largest size.
     """
     problem, demand, log_sizes = evaluator.problem, evaluator.demand, np.log(sizes)
     coarsest = min(each.candidate.schedule.chunks for each in pool if each.candidate.least_bytes <= sizes[0])
@@ -141,6 +151,8 @@ def _runs(
         floors[
             row, np.less(most_chunks, candidate.schedule.chunks) | np.less(sizes, candidate.least_bytes)
         ] = math.inf
+    if not_last is not None:
+        floors[not_last, -1] = math.inf
     times, exact = floors.copy(), np.zeros(floors.shape, dtype=bool)
     margins = np.array([[each.margin] for each in pool])
 
@@ -170,6 +182,21 @@ def _runs(
         if late or not open_cells:
             return runs
         simulate(*min(open_cells, key=lambda cell: cell[1]))  # small sizes are quick, and raise the rest
+
+
+def _leave_links_idle(
+    evaluator: Evaluator, pool: list[Scored], rivals: list[Scored], size_bytes: int
+) -> Bools:
+    """Those that may not serve the largest size, because it is large and their busiest link is too slow."""
+    link_s = np.array(
+        [each.prediction.link_time_s * size_bytes / each.prediction.size_bytes for each in pool]
+    )
+    is_own = np.array([each not in rivals for each in pool])
+    tuned_there = is_own & [each.prediction.size_bytes == size_bytes for each in pool]
+    if size_bytes < params.FILLED_BYTES or not tuned_there.any():
+        return np.zeros(len(pool), dtype=bool)
+    enough_s = evaluator.bound.certificate.time_s(size_bytes) / ACCEPTABLE_SHARE
+    return is_own & (link_s > max(enough_s, link_s[tuned_there].min()) * (1 + 1e-9))
 
 
 def _partition(regret: Floats, most: int) -> list[Run]:

@@ -91,7 +91,7 @@ def test_no_algorithm_beats_its_floor(size):
     ("old", "new"),
     [
         ("", ""),
-        ('s="1"', 's="0400"'),
+        ('s="0"', 's="0400"'),
         ('cnt="1"', 'cnt="-1"'),
         ("<tb ", '<tb id="9"><step s="0"></step></tb><tb '),
         ("</tb>", '<x><step s="0" type="s" srcbuf="i" srcoff="0" dstbuf="o" dstoff="0" STEP/></x></tb>'),
