@@ -7,7 +7,6 @@ from unittest.mock import patch
 
 from random_cases import random_graph
 from tables import Row, Table
-from timing import stopwatch
 
 import synth
 from sections import Options
@@ -34,16 +33,19 @@ def _built_in(topo: str, **change: str) -> Machine:
 
 
 SMALL, MIDDLE, MESH = _random(8), _random(16), _built_in("mesh:4x5")
-BROKEN = _built_in("dgx-1", fail="gpu0:gpu1")
 MACHINES = (
-    *(SMALL, _random(12, 3), MIDDLE, _random(32), _random(40, 6), _random(64), MESH, _built_in("mesh:8x8")),
-    *(BROKEN, _built_in("dgx-h100", slow="gpu3:nvswitch=0.6"), _built_in("mi300x", fail="gpu0:gpu1")),
+    SMALL,
+    _random(24, 3),
+    _random(64),
+    MESH,
+    _built_in("dgx-1", fail="gpu0:gpu1"),
+    _built_in("dgx-h100", slow="gpu3:nvswitch=0.6"),
     _built_in("mi250"),
 )
 EXPORTED, ROOTED = ("allgather", "reducescatter", "allreduce", "alltoall"), ("broadcast", "reduce")
 ORDERED = [
     (machine, collective, size)
-    for machine in (SMALL, MIDDLE, MESH, BROKEN)
+    for machine in (SMALL, MIDDLE, MESH)
     for collective, size in [
         ("reducescatter", "1MiB"),
         ("alltoall", "32MiB"),
@@ -56,20 +58,19 @@ ORDERED = [
 def tables(options: Options) -> Iterator[Table]:
     yield Table(
         labels=["Machine"],
-        figures=[*EXPORTED, *ROOTED, "Longest solve, s"],
+        figures=[*EXPORTED, *ROOTED],
         rows=map(_shares, options.cases(MACHINES)),
     )
 
 
 def _shares(machine: Machine) -> Row:
     """The default target's and the plan's. For a rooted collective the two are the same."""
-    cells, seconds = [], 0.0
+    cells = []
     for collective in (*EXPORTED, *ROOTED):
         targets = ["plan"] if collective in ROOTED else [None, "plan"]
-        timed = [stopwatch(lambda c=collective, t=target: machine.solve(c, target=t)) for target in targets]
-        cells.append(" / ".join(f"{each.algbw_GBps / each.bound.algbw_GBps:.1%}" for each, _ in timed))
-        seconds = max(seconds, *(each for _, each in timed))
-    return [machine.label, *cells, f"{seconds:.1f}"]
+        found = (machine.solve(collective, target=target) for target in targets)
+        cells.append(" / ".join(f"{each.algbw_GBps / each.bound.algbw_GBps:.1%}" for each in found))
+    return [machine.label, *cells]
 
 
 def ablation_tables(options: Options) -> Iterator[Table]:
