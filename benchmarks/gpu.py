@@ -26,6 +26,8 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from synth.model.collective import Demand
 from synth.model.errors import SynthError
+from synth.model.plan import Plan, SizedSchedule, StockCalls, Way
+from synth.model.plan_document import plan_to_json
 from synth.model.units import format_size
 from synth.runtime import engines, stats
 from synth.runtime.backend import leader
@@ -73,8 +75,19 @@ def _solve() -> int:
     ):
         (folder := PLANS / target).mkdir(exist_ok=True)
         solution = synth.solve(MACHINE, collective, size=SIZES[-1], target=target)
-        replace_file(folder / f"{collective}.plan.json", solution.plan_json)
+        plan = _in_stages(solution.plan) if solution.plan.is_stock_calls else solution.plan
+        replace_file(folder / f"{collective}.plan.json", plan_to_json(plan))
     return 0
+
+
+def _in_stages(plan: Plan) -> Plan:
+    """On so few ranks the stock call would win. Small calls get one stream here, and large ones several."""
+    schedule, (small, large) = plan.schedules[0].schedule, SIZES
+    entries = (
+        SizedSchedule(schedule, small, 1, 4 * small, StockCalls(Way.STAGES)),
+        SizedSchedule(schedule, large, 4 * small + 1, 4 * large, StockCalls(Way.STAGES, 6)),
+    )
+    return Plan(plan.certificate, entries)
 
 
 def _rows(kind: engines.EngineKind, gpus: int, smallest: bool) -> list[Row]:

@@ -31,6 +31,7 @@ USUAL = {
     "mscclpp": "mscclpp:tables",
     "studies": "fabrics:study_tables",
     "transports": "fabrics:transport_tables",
+    "stock-calls": "stock_calls:tables",
     "executor": "executor:tables",
     "backend": "backend:tables",
     "reading": "reading:tables",

@@ -67,6 +67,8 @@ def emit(problem: Problem, bound: DualBound, best: Incumbent, deadline: Deadline
 def _on_executor(
     scored: Scored, *, proof: Certificate, topology: Topology, routes: Routes | Router, sends: Sends
 ) -> ExecutorTime | None:
+    if scored.calls:
+        return ExecutorTime.of(scored.prediction.time_s)
     candidate, size_bytes = scored.candidate, scored.prediction.size_bytes
     if proof.route_policy is RoutePolicy.ALL:
         routes = Router(topology, PLAN.route_policy)
@@ -96,7 +98,9 @@ def bound_at(
 def _plan(problem: Problem, certificate: Certificate, ranges: list[RangeResult]) -> Plan:
     if problem.workload is None:
         sized = (
-            SizedSchedule(each.schedule, each.prediction.size_bytes, each.min_bytes, each.max_bytes)
+            SizedSchedule(
+                each.schedule, each.prediction.size_bytes, each.min_bytes, each.max_bytes, each.scored.calls
+            )
             for each in ranges
         )
         return Plan(certificate, tuple(sized))

@@ -1,6 +1,7 @@
 """The predicted time of a file, ours or anyone's, on a machine."""
 
 import logging
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -16,7 +17,7 @@ from synth.emit.mscclpp.plan import MscclppPlan
 from synth.model.certificate import Certificate
 from synth.model.collective import COLLECTIVES, Demand
 from synth.model.diagnostics import MALFORMED, Diagnostics
-from synth.model.errors import FaultyFileError, InputError
+from synth.model.errors import FaultyFileError, InputError, NoScheduleError
 from synth.model.pair_loads import routes_for
 from synth.model.plan import Plan
 from synth.model.problem import DEFAULT_SIZE_BYTES
@@ -25,7 +26,7 @@ from synth.model.router import Router, runtime_routes
 from synth.model.routes import RoutePolicy, Routes
 from synth.model.schedule import Schedule
 from synth.model.symmetry import Symmetry
-from synth.model.targets import PLAN, UNLIMITED
+from synth.model.targets import NCCL, PLAN, UNLIMITED
 from synth.model.topology import Topology
 from synth.model.units import format_size
 from synth.model.workload import Workload
@@ -35,6 +36,7 @@ from synth.simulate.executor import ExecutorTime, predict_executor
 from synth.simulate.prediction import Prediction
 from synth.stock.cluster import Cluster
 from synth.stock.sends import Sends
+from synth.tuning.calls.simulator import CallsModel, CallsSimulator
 from synth.tuning.candidate import Candidate, stream_of
 from synth.tuning.evaluator import with_codec_calls
 
@@ -46,8 +48,8 @@ class Evaluation:
     """A file's predicted time. One that deadlocks is scored as if its connections buffered without limit.
 
     Attributes:
-        time_us, algbw_GBps: Predicted for the file's runtime. For a plan, that is the schedule as one GPU
-            kernel, which synth does not ship.
+        time_us, algbw_GBps: Predicted for the file's runtime. For a plan of the target `nccl`, that is its
+            stock calls. For any other plan, it is the schedule as one GPU kernel, which synth does not ship.
         executor_time_us: Predicted for a plan on the PyTorch executor. None for any other file.
         link_algbw_GBps: What the schedule's busiest link allows.
         errors: The file's faults, which do not keep it from being scored.
@@ -179,6 +181,13 @@ def _evaluate_plan(
         laid = schedules[0]
         compact = laid if laid.symmetry == own[0].symmetry else own[0]
         candidate = Candidate.of_plan(compact, laid, machines[0], plan.certificate)
+    if not plan.workload and (calls := plan.for_size(size_bytes).calls):
+        model = CallsModel(topology, plan.certificate, routes)
+        simulator = CallsSimulator(model, schedules[0], calls, candidate.simulator)
+        if (prediction := simulator.predict(size_bytes, PLAN.protocols[0])).time_s == math.inf:
+            raise NoScheduleError(f"stock cannot run the plan's calls on {topology.name}: repair the plan")
+        same = partial(ExecutorTime.of, prediction.time_s)
+        return Evaluation(plan.demand, prediction, errors, workload, NCCL.runtime, same)
     prediction = candidate.simulator.predict(size_bytes, PLAN.protocols[0])
     executor = partial(_on_executor, plan, own, size_bytes, topology, routes)
     return Evaluation(plan.certificate.demands[0], prediction, errors, workload, predict_executor=executor)

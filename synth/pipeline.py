@@ -21,9 +21,10 @@ from synth.solvers.scheduling.seeds import schedule_links
 from synth.stock import StockModel
 from synth.tuning.autotune import autotune
 from synth.tuning.buffer_size import with_best_buffer
+from synth.tuning.calls.choice import CallsTuning
 from synth.tuning.evaluator import Evaluator
 from synth.tuning.size_ranges import Incumbent, sample_sizes
-from synth.variants import variants
+from synth.variants import as_posed, variants
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +47,17 @@ def find_bound(problem: Problem, deadline: Deadline, solving: bool = True) -> Du
 
 
 def search(problem: Problem, bound: DualBound, deadline: Deadline) -> Incumbent:
+    if not problem.target.stock_calls:
+        return _search_schedules(problem, bound, deadline)
+    with deadline.stage("tune"):
+        best, variant = Incumbent(), as_posed(problem, bound)
+        best.variant, best.certificate = variant, variant.certificate
+        tuning = CallsTuning(Evaluator(variant, deadline))
+        best.ranges = tuning.ranges(lambda: _search_schedules(problem, bound, deadline).ranges)
+    return best
+
+
+def _search_schedules(problem: Problem, bound: DualBound, deadline: Deadline) -> Incumbent:
     best = Incumbent()
     with deadline.stage("tune"):
         for variant in variants(problem, bound, best, deadline):

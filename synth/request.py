@@ -116,7 +116,7 @@ class Request:
             why = "has no rooted collectives" if target.one_sided else for_any_root
             notes = (f"Only the plan serves {demand.collective.name}: {target.name} {why}.",)
             target, policy = PLAN, PLAN.route_policy
-        if exported and target.name != PLAN.name and demand.ranks > MAX_EXPORTED_RANKS:
+        if exported and target.exports and demand.ranks > MAX_EXPORTED_RANKS:
             raise InputError(
                 f"{demand.ranks:,} GPUs are past the limit of {MAX_EXPORTED_RANKS:,} for {target.name}:"
                 " use --target plan"
@@ -142,7 +142,9 @@ class Request:
         if compression and self.export:
             raise InputError("a group's files cannot compress: leave out --export or --compress")
         if target is NCCL:
-            raise InputError("stock NCCL runs a workload's plan as it is: use --target plan")
+            raise InputError(
+                "the target nccl plans one collective at a time: for a workload, use --target plan"
+            )
         if self.export and not (target.exports or notes):
             raise InputError(f"target {target.name} has no files for a group: name another --target")
         # What only the groups' files use is checked before the long solve.

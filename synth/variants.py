@@ -35,7 +35,7 @@ def variants(problem: Problem, bound: DualBound, best: Incumbent, deadline: Dead
 
 def as_posed(problem: Problem, bound: DualBound) -> Variant:
     routed = bound
-    if problem.target.exports and bound.base:  # lowered files cannot use a switch
+    if problem.target.runtime and bound.base:  # lowered files and sends cannot use a switch
         routed = replace(bound, certificate=bound.base, base=None)
     if problem.initial and problem.initial.usable is not None:
         routed = _between(routed, problem.initial.usable)

@@ -40,7 +40,8 @@ def unlisted_bound(problem: Problem, deadline: Deadline, solving: bool) -> DualB
         return None
     demand, listable = problem.demand, ranks * (ranks - 1) <= MAX_ROUTES
     restricted = problem.initial is not None and problem.initial.usable is not None
-    if listable and (policy.uses_switches or restricted or (solving and problem.target.exports)):
+    switched = policy.uses_switches and not problem.target.stock_calls  # whose schedules use none
+    if listable and (switched or restricted or (solving and problem.target.exports)):
         return None
     router, levels = Router(topology, policy), Levels.of(topology)
     by_symmetry = not demand.collective.rooted and policy is not RoutePolicy.ALL
@@ -57,6 +58,7 @@ def unlisted_bound(problem: Problem, deadline: Deadline, solving: bool) -> DualB
     tight = staging is not None and staging.share >= staging.aim
     if listable and not tight:
         return None
+    by_symmetry &= not (tight and problem.target.stock_calls)  # which takes nothing but stages
     if by_symmetry and (listable or not tight) and (staging is None or staging.rails.healthy.all()):
         group, hosts = machine_group(topology, router), int(levels.groups[0].max()) + 1
         if len(group) >= (hosts if tight else ranks / MAX_ORBITS):

@@ -62,6 +62,11 @@ def compare(
     if request.compares_orders:
         raise InputError("only a solve compares placements: name one --order")
     problem, files = request.problem(), [against] if isinstance(against, Path | str) else against
+    if problem.target.stock_calls:
+        raise InputError(
+            "the baselines are not made of stock calls: compare with --target plan."
+            " A solve for --target nccl gives its speed-up over stock"
+        )
     if problem.has_groups:
         if sketch or milp_solver:
             raise InputError("--sketch and --milp-solver are for the taccl baseline, which a workload lacks")

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from enum import StrEnum
 
 from synth.model.certificate import Certificate
 from synth.model.collective import Demand
@@ -9,6 +10,22 @@ from synth.model.group_demand import GroupDemand
 from synth.model.schedule import Schedule
 from synth.model.topology import Topology
 from synth.model.workload import Workload
+
+
+class Way(StrEnum):
+    """How the stock library carries out a call."""
+
+    STOCK = "stock"  # as its one call on all ranks, which leaves the schedule to other engines
+    STAGES = "stages"  # as its collectives on subgroups
+    SENDS = "sends"  # as the schedule's sends and receives
+
+
+@dataclass(frozen=True)
+class StockCalls:
+    """What the target `nccl` chose for some sizes."""
+
+    way: Way
+    slices: int = 1  # of stages
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,6 +36,15 @@ class SizedSchedule:
     size_bytes: int
     min_bytes: int
     max_bytes: int
+    calls: StockCalls | None = None
+
+    @property
+    def way(self) -> Way:
+        return self.calls.way if self.calls else Way.SENDS if self.schedule.staged is None else Way.STAGES
+
+    @property
+    def slices(self) -> int:
+        return self.calls.slices if self.calls else 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,6 +80,11 @@ class Plan:
     def group_demands(self) -> list[GroupDemand]:
         """Of a workload's schedules, in their order. The plan of one collective has none."""
         return [group_demand(entry.schedule) for entry in self.schedules] if self.workload else []
+
+    @property
+    def is_stock_calls(self) -> bool:
+        """Whether it was solved for the target `nccl`."""
+        return any(entry.calls for entry in self.schedules)
 
     def for_size(self, size_bytes: int) -> SizedSchedule:
         """Every schedule is right at every size, so sizes outside all ranges get the nearest."""

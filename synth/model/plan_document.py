@@ -16,7 +16,7 @@ from synth.model.collective import NONE, Demand, Phase
 from synth.model.errors import FaultyFileError, InputError
 from synth.model.files import as_path, parse_json, read_bytes
 from synth.model.group_demand import MAX_DEMANDS, GroupDemand
-from synth.model.plan import Plan, SizedSchedule, group_demand
+from synth.model.plan import Plan, SizedSchedule, StockCalls, Way, group_demand
 from synth.model.routes import RoutePolicy
 from synth.model.schedule_document import (
     by_resource,
@@ -37,6 +37,7 @@ PLAN_FORMAT, CERTIFICATE_FORMAT = "synth-plan", "synth-certificate"
 VERSION = 4
 MAX_FILE_BYTES = 256 * 2**20
 MAX_SCHEDULES = 64
+MAX_STAGED_SLICES = 1024
 
 _SIZES = ("size_bytes", "min_bytes", "max_bytes")
 _SYMMETRY = ("generators", "orders")
@@ -75,6 +76,8 @@ def _certificate_document(certificate: Certificate, format_name: str) -> dict[st
     # A plan's digest, which names its fault library, covers the version. So that rises only with new content.
     new_content = certificate.cuts or (workload and (certificate.in_switch or certificate.compressed))
     document: dict[str, Any] = {"format": format_name, "version": 3 if new_content else 2}
+    if certificate.route_policy is RoutePolicy.NEAR_NVLS:
+        document["version"] = VERSION
     if partition := certificate.partition:
         document |= {
             "version": VERSION,
@@ -105,15 +108,17 @@ def _plan_document(plan: Plan) -> dict[str, Any]:
     if plan.workload:
         position = {call: k for k, call in enumerate(plan.workload.calls)}
         document |= symmetry_document(plan.schedules[0].schedule.symmetry) | {"serial": plan.serial}
-        heads = [
+        heads: list[dict[str, Any]] = [
             {"calls": [position[call] for call in group_demand(e.schedule).calls]} for e in plan.schedules
         ]
     else:
         heads = [
-            {key: getattr(entry, key) for key in _SIZES} | symmetry_document(entry.schedule.symmetry)
+            {key: getattr(entry, key) for key in _SIZES}
+            | ({"stock_calls": vars(entry.calls)} if entry.calls else {})
+            | symmetry_document(entry.schedule.symmetry)
             for entry in plan.schedules
         ]
-    if any(entry.schedule.staged is not None for entry in plan.schedules):
+    if plan.is_stock_calls or any(entry.schedule.staged is not None for entry in plan.schedules):
         document["version"] = VERSION
     bodies = (schedule_document(entry.schedule, plan.topology) for entry in plan.schedules)
     return document | {"schedules": [head | body for head, body in zip(heads, bodies, strict=True)]}
@@ -237,13 +242,23 @@ def _collective_plan(entries: list[Any], certificate: Certificate) -> Plan:
     topology, schedules, high = certificate.topology, [], -1
     for position, entry in enumerate(entries, start=1):
         with fields.inside(f"schedule {position}"):
-            part = schedule_fields(entry, (*_SIZES, *_SYMMETRY), certificate.route_policy)
+            chosen = ("stock_calls",) if isinstance(entry, dict) and "stock_calls" in entry else ()
+            part = schedule_fields(entry, (*_SIZES, *chosen, *_SYMMETRY), certificate.route_policy)
             low = fields.integer(part["min_bytes"], "min_bytes", high + 1, MAX_SIZE_BYTES)
             high = fields.integer(part["max_bytes"], "max_bytes", low, 4 * MAX_SIZE_BYTES)
             size = fields.integer(part["size_bytes"], "size_bytes", max(low, 1), high)
             schedule = read_schedule(part, certificate.demand, read_symmetry(part, topology), topology)
-            schedules.append(SizedSchedule(schedule, size, low, high))
+            calls = _stock_calls(part["stock_calls"], schedule.staged is not None) if chosen else None
+            schedules.append(SizedSchedule(schedule, size, low, high, calls))
     return Plan(certificate, tuple(schedules))
+
+
+def _stock_calls(value: object, has_stages: bool) -> StockCalls:
+    with fields.inside("stock_calls"):
+        own = fields.mapping(value, ("way", "slices"))
+        if (way := fields.choice(own["way"], "way", Way)) is Way.STAGES and not has_stages:
+            raise InputError("the schedule has no stages")
+        return StockCalls(way, fields.integer(own["slices"], "slices", 1, MAX_STAGED_SLICES))
 
 
 def _workload_plan(top: dict[str, Any], certificate: Certificate, workload: Workload) -> Plan:

@@ -25,11 +25,12 @@ class RoutePolicy(StrEnum):
     ONE_NIC = "one-nic"  # the runtime's routes, each GPU using one NIC
     NEAR_NICS = "near-nics"  # the runtime's routes, each GPU using its part of the nearest NICs
     NVLS = "one-nic-nvls"  # as ONE_NIC, and switches of the GPUs' fabric multicast and reduce
+    NEAR_NVLS = "near-nics-nvls"  # likewise for NEAR_NICS
     ALL = "all"  # any path, chosen per transfer, and all that switches can do
 
     @property
     def uses_switches(self) -> bool:
-        return self in (RoutePolicy.NVLS, RoutePolicy.ALL)
+        return self in (RoutePolicy.NVLS, RoutePolicy.NEAR_NVLS, RoutePolicy.ALL)
 
 
 class Route(NamedTuple):

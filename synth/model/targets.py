@@ -42,6 +42,7 @@ class Target:
     directory: bool = False  # scans a folder, and needs outofplace, minBytes and an inclusive maxBytes
     one_sided: bool = False  # a sender writes into its peer's buffer, and no FIFO holds it back
     staged: bool = False  # peers and NICs touch only the runtime's own scratch, never the caller's buffers
+    stock_calls: bool = False  # a plan runs as the stock library's own calls, and is timed as those
     max_buffer_bytes: int = 2**63  # that offsets can reach
     max_min_bytes: int = 2**63  # the highest size at which a file's range can start
     max_scratch_ratio: float = math.inf  # scratch over the whole buffer; it follows from the size
@@ -54,6 +55,11 @@ class Target:
     @property
     def exports(self) -> bool:
         return bool(self.spellings)
+
+    @property
+    def runtime(self) -> str | None:
+        """What its times are for, or None for a plan as one GPU kernel."""
+        return self.name if self.exports else "stock calls" if self.stock_calls else None
 
     def most_chunks(self, demand: Demand, size_bytes: int) -> int:
         """The most chunks per part of the buffer. A runtime skips a file that does not divide the call."""
@@ -165,7 +171,7 @@ MSCCLPP_NVLS = replace(MSCCLPP, name="mscclpp-nvls", route_policy=RoutePolicy.NV
 # These save the copies through scratch, and are right only on buffers that start their allocations.
 _DIRECT = [replace(each, name=f"{each.name}-direct", staged=False) for each in (MSCCLPP, MSCCLPP_NVLS)]
 PLAN = Target("plan", RoutePolicy.NEAR_NICS, protocols=(_SIMPLE,))
-NCCL = replace(PLAN, name="nccl")  # stock NCCL loads no schedule, so the plan runs as its sends and receives
+NCCL = replace(PLAN, name="nccl", route_policy=RoutePolicy.NEAR_NVLS, stock_calls=True)
 TARGETS = {
     target.name: target for target in (_MSCCL, _AZURE, _RCCL, MSCCLPP, MSCCLPP_NVLS, *_DIRECT, NCCL, PLAN)
 }

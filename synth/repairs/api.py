@@ -12,6 +12,7 @@ from synth.model.errors import InputError, quote
 from synth.model.files import as_path
 from synth.model.plan import Plan
 from synth.model.problem import Initial
+from synth.model.targets import NCCL
 from synth.model.topology import Topology
 from synth.parallel import executor
 from synth.repairs.library import FACTORS, Library
@@ -48,7 +49,7 @@ def repair(
         slow, delay, fail, gpus: The machine changes of `load_topology`. `fail="n3"` removes a whole node.
         rates: A file of measured link rates, which is applied before those.
         library: A fault library or its folder, in which to look the change up first.
-        target: Also export for this runtime.
+        target: Also export for this runtime. A plan for `nccl` is by default repaired for that.
         method: Use only this method: "warm-start", "unchanged", "library" or any of `solve`.
         time_limit: Stop searching after so many seconds, with the best so far.
     """
@@ -66,6 +67,7 @@ def repair(
         held = library if isinstance(library, Library) else open_library(old, library)
         if (ready := held.plan_for(topology) if held.plan.demand == old.demand else None) is None:
             log.warning("the library does not hold this change, so the plan is repaired now")
+    target = NCCL.name if target is None and old.is_stock_calls else target
     source = None if isinstance(plan, Plan) else as_path(plan).absolute()
     solution = repaired(Initial(plan=old, ready=ready), topology, deadline, target=target, method=method)
     return replace(solution, source=source)

@@ -20,6 +20,7 @@ from synth.report.text import (
 )
 from synth.report.workload_summary import groups_served, workload_rows, workload_tables
 from synth.results.bound import Bound
+from synth.results.details import RangeResult
 from synth.results.solution import Saved, Solution
 from synth.simulate.executor import ExecutorTime
 from synth.simulate.prediction import Prediction
@@ -58,7 +59,7 @@ def solution_summary(solution: Solution, saved: Saved) -> str:
     lines += [f"  {name}{served.get(name, '')}" for name in (*names, *solution.job_files)]
     lines += _loading_rows(solution, saved)
     lines += ["", f"To run the plan on PyTorch: synth run {shlex.quote(near(saved.plan))}"]
-    if solution.runtime:
+    if solution.runtime and not problem.target.stock_calls:
         lines.append(_executor_remark(solution))
     notes = list(solution.notes)
     if solution.time_limit_reached:
@@ -150,11 +151,18 @@ def _collective_rows(solution: Solution) -> list[str]:
         rows.append(
             labelled("", "latency and the runtime's overheads, which the bound omits, take most of the time")
         )
+    if last.scored.calls:
+        rows.append(labelled("calls", _calls(last)))
     if last.exports:
         rows.append(
             labelled("serves", f"calls of {format_size(last.min_bytes)} to {format_size(last.max_bytes)}")
         )
     return rows
+
+
+def _calls(found: RangeResult) -> str:
+    slices = found.scored.calls.slices if found.scored.calls else 1
+    return ", ".join(found.steps) + (f"; in {slices} slices" if slices > 1 else "")
 
 
 def _codec_rows(bound: Bound) -> list[str]:
@@ -229,8 +237,13 @@ def _range_table(solution: Solution) -> list[str]:
         for time_us, speedup in pairs:
             row += [f"{time_us:,.1f}" if time_us else "", f"{speedup:.2f}x" if speedup else ""]
         rows.append(row)
+    left = []
+    if solution.problem.target.stock_calls:  # the library chooses protocols and channels
+        calls = ["calls", *map(_calls, solution.ranges)]
+        rows = [[row[0], *row[header.index("at size") :], own] for row, own in zip(rows, calls, strict=True)]
+        left.append(len(rows[0]) - 1)
     return [
-        *aligned(rows),
+        *aligned(rows, left),
         labelled("ours", f"predicted us, algbw and speed-up are {run_by(solution.runtime)}"),
     ]
 

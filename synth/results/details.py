@@ -6,7 +6,9 @@ from functools import cached_property
 from typing import Any
 
 from synth.exports import Export
+from synth.model.plan import Way
 from synth.results.bound import Bound
+from synth.runtime.staged.steps import outline, steps_of
 from synth.simulate.executor import ExecutorTime
 from synth.tuning.candidate import SizeRange
 
@@ -48,6 +50,14 @@ class RangeResult(SizeRange):
     def channels(self) -> int:
         return self.scored.candidate.channels.channels
 
+    @cached_property
+    def steps(self) -> list[str]:
+        """For the target nccl, the calls of one slice, each in a few words."""
+        staged, calls = self.schedule.staged, self.scored.calls
+        if calls and calls.way is Way.STAGES and staged is not None:
+            return outline(steps_of(staged))
+        return ["the stock call" if calls and calls.way is Way.STOCK else "sends and receives"]
+
     @property
     def gap(self) -> float:
         """The part of the bound's bandwidth that the prediction falls short by."""
@@ -62,7 +72,7 @@ class RangeResult(SizeRange):
         figures["gap"] = self.gap
         figures |= self.bound.stock.to_json() | {"speedup": self.speedup}
         figures["executor_time_us"] = self.executor_time_us
-        shape = {
+        shape: dict[str, Any] = {
             "method": self.method,
             "protocol": self.protocol,
             "chunks": self.chunks,
@@ -70,6 +80,8 @@ class RangeResult(SizeRange):
         }
         if self.schedule.staged is not None:
             figures["stages"] = self.schedule.staged.outline()
+        if calls := self.scored.calls:
+            shape |= {"stock_calls": {"way": calls.way, "slices": calls.slices, "steps": self.steps}}
         return {"min_bytes": self.min_bytes, "max_bytes": self.max_bytes} | shape | figures
 
 

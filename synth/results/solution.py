@@ -53,8 +53,9 @@ class Solution:
     """Verified schedules, not yet on disk. With a range of sizes, the figures are of the last schedule.
 
     Attributes:
-        time_us, algbw_GBps: Predicted for the target's runtime. For the targets `plan` and `nccl`, and for
-            a workload's groups, that is the schedule as one GPU kernel, which synth does not ship.
+        time_us, algbw_GBps: Predicted for the target's runtime. For `nccl`, that is the plan's stock calls
+            with the host's time. For `plan`, and for a workload's groups, it is the schedule as one GPU
+            kernel, which synth does not ship.
         executor_time_us: Predicted for the plan on the PyTorch executor. None where it cannot run.
         stock_time_us, speedup: Predicted for NCCL or RCCL with its defaults, and that over `time_us`.
             None where it cannot run.
@@ -122,8 +123,7 @@ class Solution:
     @property
     def runtime(self) -> str | None:
         """The one that `time_us` is for, or None for a plan as one GPU kernel."""
-        target = self.problem.target
-        return target.name if target.exports and not self.problem.has_groups else None
+        return None if self.problem.has_groups else self.problem.target.runtime
 
     @property
     def executor_time_us(self) -> float | None:

@@ -64,7 +64,7 @@ class Communicator(BaseCommunicator):
         plans: Plans or their paths, at most one for each collective and root.
         group: By default the world.
         slices: The depth of pipelining. By default it is chosen by size.
-        engine: The name of one. By default each plan gets the first that can run it.
+        engine: The name of one. By default each plan gets the first that suits it.
         telemetry: Keep what the method of that name needs.
         adaptive: Swap plans as links slow down, die or recover. True takes the default settings.
     """

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from synth.model.errors import InputError, unknown
-from synth.model.plan import Plan
+from synth.model.plan import Plan, Way
 
 if TYPE_CHECKING:
     from synth.runtime.executor.engine import Engine
@@ -20,6 +20,7 @@ class EngineKind:
     load: Callable[[], "type[Engine]"]  # imports it
     target: str  # for which the backend solves its plans
     refusal: Callable[[Plan], str | None] = lambda plan: None  # why it cannot run a plan, if it cannot
+    suits: Callable[[Plan], bool] = lambda plan: True  # or else it runs that plan only when named
     device_types: tuple[str, ...] = ("cpu", "cuda")
 
 
@@ -29,8 +30,29 @@ def _point_to_point() -> "type[Engine]":
     return PointToPoint
 
 
+def _staged() -> "type[Engine]":
+    from synth.runtime.staged.engine import StagedEngine
+
+    return StagedEngine
+
+
+def _without_stages(plan: Plan) -> str | None:
+    if plan.workload or plan.certificate.compressed:
+        return "it takes neither a workload nor compression"
+    if not plan.is_stock_calls and all(entry.way is Way.SENDS for entry in plan.schedules):
+        return "it has no stages: solve with --target nccl"
+    return None
+
+
+STAGED = EngineKind(
+    name="staged",
+    load=_staged,
+    target="nccl",
+    refusal=_without_stages,
+    suits=lambda plan: plan.is_stock_calls,
+)
 P2P = EngineKind(name="p2p", load=_point_to_point, target="plan")
-ENGINES = {kind.name: kind for kind in (P2P,)}  # by preference
+ENGINES = {kind.name: kind for kind in (STAGED, P2P)}  # by preference
 
 
 def engine_named(name: str) -> EngineKind:
@@ -40,9 +62,9 @@ def engine_named(name: str) -> EngineKind:
 
 
 def engine_for(plan: Plan, device_type: str, name: str | None = None) -> EngineKind:
-    """The engine of that name, or else the first that can run the plan. Raises `InputError` if none can."""
+    """The engine of that name, or else the first that suits the plan. Raises `InputError` if none can."""
     for kind in ENGINES.values() if name is None else [engine_named(name)]:
         why = kind.refusal(plan) if device_type in kind.device_types else f"it takes no {device_type} tensors"
-        if why is None:
+        if why is None and (name or kind.suits(plan)):
             return kind
     raise InputError(f"the engine {kind.name} cannot run this plan: {why}")

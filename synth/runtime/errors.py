@@ -17,6 +17,10 @@ def first_line(error: BaseException) -> str:
     return re.sub(r"^\[\S+:\d+\] ", "", lines[0])
 
 
+def failure(activity: str, error: RuntimeError) -> CommunicationError:
+    return CommunicationError(f"{activity} failed: {first_line(error)}")
+
+
 @contextmanager
 def communicating(activity: str) -> Iterator[None]:
     """Turn a failure of the backend into a `CommunicationError` that says what was going on."""
@@ -25,4 +29,4 @@ def communicating(activity: str) -> Iterator[None]:
     except CommunicationError:
         raise
     except RuntimeError as error:
-        raise CommunicationError(f"{activity} failed: {first_line(error)}") from error
+        raise failure(activity, error) from error

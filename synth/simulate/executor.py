@@ -74,6 +74,11 @@ class ExecutorTime:
     work: HostWork  # of the busiest rank
     device_s: float
 
+    @staticmethod
+    def of(time_s: float) -> "ExecutorTime":
+        """Of a plan of stock calls, whose own time already counts the host's."""
+        return ExecutorTime(HostWork(0, 0, 0, 0, 0), time_s)
+
     @property
     def host_s(self) -> float:
         return float(np.dot(self.work, HOST_COSTS_S))

@@ -12,7 +12,7 @@ from synth.model.problem import Problem
 from synth.model.topology import Topology
 from synth.model.workload import Call
 from synth.stock.cluster import Cluster, Load
-from synth.stock.communicator import Communicator
+from synth.stock.communicator import Communicator, Run
 from synth.stock.host import CannotRunError
 from synth.stock.tuning import SENDS
 
@@ -59,17 +59,23 @@ class StockModel:
         """One collective, on these ranks or else the first ones. The size is that of nccl-tests."""
         return self.together([Call("", demand, tuple(group or range(demand.ranks)), size_bytes)])
 
+    def run(self, call: Call) -> tuple[Run, float]:
+        """How stock makes the call alone, and its time in microseconds. Raises `CannotRunError`."""
+        communicator = self.communicator(call.group)
+        run = communicator.run(call.demand, call.size_bytes, call.matrix)
+        return run, self._corrected_us(call, communicator, run.time_us)
+
     def together(self, calls: Sequence[Call]) -> Stock:
         """Calls that start at once take as long as the slowest alone, or as the busiest link needs."""
         library, runs, times, loads = "NCCL", [], [], []
         for call in (call for call in calls if len(call.group) > 1):
-            communicator = self.communicator(call.group)
-            library = "RCCL" if communicator.is_rccl else "NCCL"
+            library = "RCCL" if self.communicator(call.group).is_rccl else "NCCL"
             try:
-                runs.append(run := communicator.run(call.demand, call.size_bytes, call.matrix))
+                run, time_us = self.run(call)
             except CannotRunError as error:
                 return Stock(library, None, str(error))
-            times.append(self._corrected_us(call, communicator, run.time_us))
+            runs.append(run)
+            times.append(time_us)
             loads.append((1.0, run.load))
         names = dict.fromkeys(
             SENDS if run.algorithm == SENDS else f"{run.algorithm} {run.protocol}" for run in runs

@@ -213,6 +213,11 @@ class Cluster:
             ]
         return Load.sum(parts), self.across(hosts[:1], hosts[-1:], np.ones(1))[1]
 
+    def resource_seconds(self, load: Load) -> Floats:
+        """How long each link and shared capacity takes."""
+        taken, capacity = self.topology.link_resources.take(load.links), self.topology.capacity
+        return np.bincount(taken.column, load.size[taken.row], len(capacity)) / capacity
+
     def seconds(self, load: Load, described: bool = False) -> Floats:
         """How long the busiest link or shared capacity of each of the `PARTS` takes."""
         seconds = np.zeros(len(PARTS))

@@ -33,6 +33,10 @@ class Run(NamedTuple):
     def time_us(self) -> float:
         return float(costs.time_us(self.terms, costs.costs_of(self.constants)))
 
+    @property
+    def links_us(self) -> float:
+        return float(costs.links_us(self.terms, costs.costs_of(self.constants)))
+
 
 class Communicator:
     def __init__(self, cluster: Cluster, group: Sequence[int]) -> None:
@@ -245,30 +249,32 @@ class Communicator:
         return Load.sum([(1.0, beyond), *parts]), latency_us, (latency_us + 1e6 * far_s) * leaves.any()
 
     def _sends(self, demand: Demand, size_bytes: float, matrix: Ints | None) -> Run:
-        """One group of sends and receives. The rank with the most peers sets the number of steps."""
         each, ranks = size_bytes / self.ranks, self.ranks
         if demand.collective.name == "alltoall":
-            (load, near_us, far_us), own = self._alltoall, min(map(len, self._members.values()))
-            load, sent, copied, near, far = (
-                Load.sum([(each, load)]),
-                size_bytes - each,
-                each,
-                own - 1.0,
-                float(ranks - own),
-            )
-        else:
-            if matrix is None:
-                src, dst = np.array(demand.shards()).T
-                size, copied = np.full(len(src), each), each
-            else:
-                src, dst = np.nonzero((matrix > 0) & ~np.eye(ranks, dtype=bool))
-                size, copied = matrix[src, dst].astype(float), float(matrix.diagonal().max())
-            load, near_us, far_us = self._flows(self.group[src], self.group[dst], size)
-            leaves = self.cluster.host_of[self.group[src]] != self.cluster.host_of[self.group[dst]]
-            sent, near, far = (
-                max(float(np.bincount(end, weights, 1).max()) for end in (src, dst))
-                for weights in (size, ~leaves, leaves)
-            )
+            (load, *latency_us), own = self._alltoall, min(map(len, self._members.values()))
+            steps = own - 1.0, float(ranks - own)
+            return self._batch(Load.sum([(each, load)]), latency_us, steps, size_bytes - each, each)
+        if matrix is None:
+            src, dst = np.array(demand.shards()).T
+            return self.sends(src, dst, np.full(len(src), each), each)
+        src, dst = np.nonzero((matrix > 0) & ~np.eye(ranks, dtype=bool))
+        return self.sends(src, dst, matrix[src, dst].astype(float), float(matrix.diagonal().max()))
+
+    def sends(self, src: Ints, dst: Ints, size: Floats, copied: float = 0.0) -> Run:
+        """One group of sends and receives. The rank with the most peers sets the number of steps."""
+        load, *latency_us = self._flows(self.group[src], self.group[dst], size)
+        leaves = self.cluster.host_of[self.group[src]] != self.cluster.host_of[self.group[dst]]
+        sent, *steps = (
+            max(float(np.bincount(end, weights, 1).max()) for end in (src, dst))
+            for weights in (size, ~leaves, leaves)
+        )
+        return self._batch(load, latency_us, steps, sent, copied)
+
+    def _batch(
+        self, load: Load, latency_us: Sequence[float], steps: Sequence[float], sent: float, copied: float
+    ) -> Run:
+        """Latencies and steps are those within hosts, and those between them."""
+        (near_us, far_us), (near, far) = latency_us, steps
         terms = Terms(
             **_busy(self.cluster.seconds(load)),
             host_latency_us=near_us,

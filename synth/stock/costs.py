@@ -80,17 +80,21 @@ def costs_of(names: Mapping[str, str]) -> dict[str, float]:
     return {part: constants().get(name, unfitted(part)) for part, name in names.items()}
 
 
-def time_us(terms: Terms, costs: Mapping[str, Any]) -> Any:
-    """The launch, then the steps' latency and the transfer, which partly overlap."""
-    links_us = np.maximum(
+def links_us(terms: Terms, costs: Mapping[str, Any]) -> Any:
+    """Of the busiest link, with what the protocol adds to the data."""
+    inside_us = np.maximum(
         terms.gpu_links_us / costs["link_efficiency"], terms.pcie_us / costs["pcie_efficiency"]
     )
-    links_us = np.maximum(links_us, terms.network_us / costs["network_efficiency"])
+    return np.maximum(inside_us, terms.network_us / costs["network_efficiency"])
+
+
+def time_us(terms: Terms, costs: Mapping[str, Any]) -> Any:
+    """The launch, then the steps' latency and the transfer, which partly overlap."""
     kernel_us = (terms.sent_bytes + costs["copy_cost"] * terms.copied_bytes) / (1e3 * costs["rate_GBps"])
     step_us = costs["step_us"] * costs["step_factor"] + costs["proxy_us"] * costs["proxy_factor"]
     steps_us = terms.host_steps * step_us + terms.host_latency_us
     steps_us = steps_us + terms.network_steps * costs["network_step_us"] + terms.network_latency_us
     power = costs["overlap"]
     return costs["launch_us"] * costs["launch_factor"] + (
-        steps_us**power + np.maximum(links_us, kernel_us) ** power
+        steps_us**power + np.maximum(links_us(terms, costs), kernel_us) ** power
     ) ** (1 / power)

@@ -10,7 +10,7 @@ from synth.emit.lowering.channels import ChannelPolicy, Channels, assign_channel
 from synth.emit.lowering.steps import count_passes, lower
 from synth.model.certificate import Certificate
 from synth.model.group_demand import GroupDemand
-from synth.model.plan import group_demand
+from synth.model.plan import StockCalls, group_demand
 from synth.model.program import Protocol
 from synth.model.schedule import Schedule
 from synth.model.symmetry import Symmetry
@@ -158,6 +158,7 @@ class Scored:
     prediction: Prediction
     proposal: Proposal  # that it came from
     margin: float = 1.0  # how many times as fast as the others it must be, since it asks more of the user
+    calls: StockCalls | None = None  # for the target nccl
 
     @property
     def cost(self) -> float:

@@ -39,7 +39,10 @@ def switch_for(topology: Topology, demand: Demand) -> SwitchGroups | None:
 
 
 def usable_route_policy(topology: Topology, demand: Demand, policy: RoutePolicy) -> RoutePolicy:
-    """A bound does not count on a switch that the target cannot use."""
+    """A bound does not count on a switch that the target cannot use. Stock's gain only in an allreduce."""
+    if policy is RoutePolicy.NEAR_NVLS:
+        gains = demand.collective.variable_shares and any(vertex.reduce for vertex in topology.vertices)
+        return policy if gains else RoutePolicy.NEAR_NICS
     return RoutePolicy.ONE_NIC if policy is RoutePolicy.NVLS and not switch_for(topology, demand) else policy
 
 

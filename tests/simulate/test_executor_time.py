@@ -239,7 +239,7 @@ def test_every_printed_time_names_its_runtime(tmp_path):
     page = tmp_path / "report.html"
     rows = {
         row.split()[0]: row
-        for row in run("--size", "4KiB", "--target", "nccl", "--report", str(page)).splitlines()
+        for row in run("--size", "4KiB", "--target", "plan", "--report", str(page)).splitlines()
         if row
     }
     assert rows["ours"].endswith("as one GPU kernel, which synth does not ship")

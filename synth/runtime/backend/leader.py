@@ -14,6 +14,7 @@ import torch
 
 from synth.model.errors import InputError
 from synth.model.files import read_text
+from synth.model.plan import Way
 from synth.model.plan_document import MAX_FILE_BYTES
 from synth.runtime.adaptive.commander import Commander
 from synth.runtime.adaptive.controller_process import ControllerProcess
@@ -222,6 +223,8 @@ class Leader:
     def _try(self, number: int, candidate: Candidate, best_s: float | None) -> float | None:
         """The time of a call if the route now uses the plan, which must beat stock and `best_s`."""
         kind = self._wanted[number].kind
+        if candidate.plan.for_size(kind.plan_bytes).way is Way.STOCK:  # it has nothing to try
+            return None
         engine = engine_for(candidate.plan, kind.device.type).name
         setting = (self._places, self._slow, torch.__version__, kind.device.type)
         trial = fingerprint(candidate.digest, engine, kind.name, kind.plan_bytes, setting)

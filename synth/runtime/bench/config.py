@@ -48,7 +48,7 @@ class BenchmarkConfig:
         "--slices", int, None, "Depth of pipelining. By default it is chosen by size."
     )
     engine: str = _option(
-        "--engine", str, "", f"{', '.join(ENGINES)}. By default the first that can run the plan."
+        "--engine", str, "", f"{', '.join(ENGINES)}. By default the first that suits the plan."
     )
     baseline: bool = _option("--baseline", bool, False, "Also time torch's own collective.")
     timeout_s: int = _option("--timeout", int, 120, "Seconds to wait for a peer.")

@@ -1,7 +1,8 @@
 """One rank's progress through one call. Whoever drives it moves the messages."""
 
 from collections.abc import Iterable, Sequence
-from typing import Protocol
+from typing import Any, Protocol
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -25,6 +26,8 @@ class Workspace:
 
     def __init__(self) -> None:
         self._memory: dict[torch.device, torch.Tensor] = {}
+        self.views: WeakKeyDictionary[object, Any] = WeakKeyDictionary()
+        """What their owners have made of carved rows. It is dropped when the memory is replaced."""
 
     @property
     def size_bytes(self) -> int:
@@ -34,6 +37,7 @@ class Workspace:
         """Aligned rows of the `wanted` lengths and dtypes. They overlap those of earlier calls."""
         sizes = [-(-length * dtype.itemsize // ALIGNMENT_BYTES) * ALIGNMENT_BYTES for length, dtype in wanted]
         if device not in self._memory or len(self._memory[device]) < sum(sizes):
+            self.views.clear()
             self._memory.pop(device, None)
             self._memory[device] = torch.empty(max(1, sum(sizes)), dtype=torch.uint8, device=device)
         blocks = self._memory[device][: sum(sizes)].split(sizes)
