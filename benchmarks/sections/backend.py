@@ -171,8 +171,8 @@ def _loop(
         wrong.append(not torch.equal(whole[1:], pattern[1:]))
         return time.monotonic() - started, bool(whole[0])
 
-    def mean_s(on: dist.ProcessGroup, calls: int) -> float:
-        return statistics.mean(timed(on)[0] for _ in range(calls))
+    def median_s(on: dist.ProcessGroup, calls: int) -> float:
+        return statistics.median(timed(on)[0] for _ in range(calls))
 
     def until(done: Callable[[], object]) -> tuple[float, int]:
         started, before = time.monotonic(), len(wrong)
@@ -180,14 +180,14 @@ def _loop(
             pass
         return time.monotonic() - started, len(wrong) - before
 
-    seen: dict[str, Any] = {"stock_s": mean_s(dist.group.WORLD, 3)}
+    seen: dict[str, Any] = {"stock_s": median_s(dist.group.WORLD, 3)}
     until(lambda: _is_idle(group))
-    seen["healthy_s"], first = mean_s(group, steady_calls), stats()["plans"]
+    seen["healthy_s"], first = median_s(group, steady_calls), stats()["plans"]
     for change in cut if rank == 0 else ():
         change()
     seen["recovery_s"], seen["recovery_calls"] = until(lambda: stats()["slow_links"] and _is_idle(group))
-    seen |= {"recovered_s": statistics.median(timed(group)[0] for _ in range(steady_calls)), **stats()}
-    seen |= {"slow_stock_s": mean_s(dist.group.WORLD, 2), "swapped": len(seen["plans"]) > len(first)}
+    seen |= {"recovered_s": median_s(group, steady_calls), **stats()}
+    seen |= {"slow_stock_s": median_s(dist.group.WORLD, 2), "swapped": len(seen["plans"]) > len(first)}
     dist.destroy_process_group(group)
     return seen | {"wrong": sum(wrong)}
 

@@ -31,7 +31,10 @@ class Work(dist.Work):
         super().__init__()
         self._future, self._event = future, event
         done = self._done = threading.Event()
-        future.add_done_callback(lambda _: done.set())
+        if future.done():  # a CUDA future would run the callback on another stream, even during a capture
+            done.set()
+        else:
+            future.add_done_callback(lambda _: done.set())
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         """Block until the output is there, and raise the call's error if it has one.
