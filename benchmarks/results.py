@@ -47,6 +47,7 @@ ON_REQUEST = {
     "testbed-workload": "testbed:workload_tables",
     "adapting": "adapting:tables",
     "backend-adapting": "backend:adapting_tables",
+    "job": "job:tables",
     "compression": "compression:tables",
     "codecs": "codecs:tables",
 }

@@ -151,7 +151,7 @@ def _backend_on(machine: Path) -> SynthGroup:
     return dist.new_group(backend="synth")
 
 
-def _is_idle(group: SynthGroup) -> bool:
+def is_idle(group: SynthGroup) -> bool:
     """On rank 0: whether every route has been planned for the links as they are believed to be."""
     return bool(group.router.member and group.router.member.leader.is_settled)
 
@@ -181,11 +181,11 @@ def _loop(
         return time.monotonic() - started, len(wrong) - before
 
     seen: dict[str, Any] = {"stock_s": median_s(dist.group.WORLD, 3)}
-    until(lambda: _is_idle(group))
+    until(lambda: is_idle(group))
     seen["healthy_s"], first = median_s(group, steady_calls), stats()["plans"]
     for change in cut if rank == 0 else ():
         change()
-    seen["recovery_s"], seen["recovery_calls"] = until(lambda: stats()["slow_links"] and _is_idle(group))
+    seen["recovery_s"], seen["recovery_calls"] = until(lambda: stats()["slow_links"] and is_idle(group))
     seen |= {"recovered_s": median_s(group, steady_calls), **stats()}
     seen |= {"slow_stock_s": median_s(dist.group.WORLD, 2), "swapped": len(seen["plans"]) > len(first)}
     dist.destroy_process_group(group)
@@ -205,7 +205,7 @@ def _short_calls(machine: Path, device: torch.device) -> tuple[float, float, flo
     """The two take turns in stretches of 10 calls. A plan could hide the cost, so none is used."""
     group, tensor, stretches = _backend_on(machine), torch.zeros(2**10), ([], [])
     while not tensor[0]:
-        tensor[0] = dist.get_rank() == 0 and _is_idle(group)
+        tensor[0] = dist.get_rank() == 0 and is_idle(group)
         dist.all_reduce(tensor, group=group)
     for route in filter(None, group.router._routes.values()):
         route.engine = None

@@ -80,7 +80,8 @@ def test_uneven_nics(name):
 @pytest.mark.parametrize("collective", ["reducescatter", "allreduce", "broadcast", "reduce"])
 def test_other_trees_without_symmetry(collective):
     topology = shuffled(a100_links(10, UNEVEN["all random"]))
-    solution = synth.solve(topology, collective, target="plan", method="tree-packing")
+    method = "column-generation" if collective in ("broadcast", "reduce") else "tree-packing"
+    solution = synth.solve(topology, collective, target="plan", method=method)
     assert solution.link_algbw_GBps >= 0.95 * solution.bound.algbw_GBps
 
 
