@@ -25,7 +25,7 @@ from synth.runtime import stats
 from synth.runtime.backend.registration import register
 from synth.runtime.bench.processes import run_ranks
 
-WIDTH, LAYERS, STEPS = 256, 3, 5
+WIDTH, LAYERS, STEPS = 256, 2, 5
 LAYER_BYTES = 4 * WIDTH**2
 CALLS = {"allgather": 2, "reducescatter": 1}  # of each layer in a step
 
@@ -131,7 +131,7 @@ def _job(
         while not settled:
             step()
             steps += 1
-            planned = steps > 8 and is_idle(group) and bool(stats()["slow_links"]) == is_cut
+            planned = is_first and steps > 8 // LAYERS and is_idle(group) and bool(stats()["slow_links"]) == is_cut
             settled[0] = is_first and (on_rings or planned or time.monotonic() > started + MOST_S / 3)
             dist.broadcast(settled, 0)
         rounds = range(2 if on_rings and is_cut else STEPS)
