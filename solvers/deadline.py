@@ -14,6 +14,7 @@ class Deadline:
     def __init__(self, seconds: float | None = None) -> None:
         self.started = time.monotonic()
         self._end = math.inf if seconds is None else self.started + seconds
+        self._reserved_s = 0.0
         self.cut_in = False  # some search stopped early because of the limit
         self.stage_seconds: dict[str, float] = defaultdict(float)
 
@@ -37,9 +38,17 @@ class Deadline:
 
     def passed(self, keep_s: float = 0.0) -> bool:
         """Whether to stop now, so as to leave `keep_s` for later stages."""
-        late = self.remaining_s <= keep_s
+        late = self.remaining_s <= max(keep_s, self._reserved_s)
         self.cut_in |= late
         return late
+
+    def reserve(self, seconds: float) -> bool:
+        """Keep so much for writing the result, if the limit allows it or nothing has been reserved yet."""
+        if self._reserved_s and seconds > max(self._reserved_s, self.remaining_s):
+            self.cut_in = True
+            return False
+        self._reserved_s = max(self._reserved_s, seconds)
+        return True
 
     def part(self, fraction: float) -> float:
         """The `keep_s` that gives a stage this fraction of the time that is left."""

@@ -85,3 +85,6 @@ It is four times as many for a runtime's file if all GPUs are alike, since one r
 
 MAX_LISTED_RANKS = 128
 """Up to this many GPUs, every pair's route is listed. Past it, only those from one GPU of each orbit."""
+
+FILE_S_PER_TRANSFER = 25e-6
+"""The time to write and verify one transfer of one exported file. It counts only under `--time-limit`."""

@@ -131,7 +131,9 @@ def _job(
         while not settled:
             step()
             steps += 1
-            planned = is_first and steps > 8 // LAYERS and is_idle(group) and bool(stats()["slow_links"]) == is_cut
+            planned = (
+                is_first and steps > 8 // LAYERS and is_idle(group) and bool(stats()["slow_links"]) == is_cut
+            )
             settled[0] = is_first and (on_rings or planned or time.monotonic() > started + MOST_S / 3)
             dist.broadcast(settled, 0)
         rounds = range(2 if on_rings and is_cut else STEPS)

@@ -10,6 +10,7 @@ from synth.solvers.baselines.cluster import NotApplicableError
 from synth.solvers.params import (
     BANDWIDTH_SIZE_BYTES,
     FEW_OWNERS,
+    FILE_S_PER_TRANSFER,
     MAX_ROUTED_TRANSFERS,
     MAX_SHARD_CHUNKS,
     MIN_GAIN,
@@ -88,8 +89,10 @@ def _for_files(instance: Instance, most: int) -> StagedRouting:
     """With the fewest chunks that come close. So few of them load the hosts of a class unevenly."""
     staging, demand = instance.once(_staging), instance.problem.demand
     per_chunk = demand.parts * (demand.ranks - 1) * len(demand.collective.phases)
-    best = None
-    for count in instance.counts(max(1, min(most, MAX_ROUTED_TRANSFERS // per_chunk))):
+    # Tuning a file takes about as long as writing and verifying it.
+    affordable = instance.deadline.remaining_s / (2 * FILE_S_PER_TRANSFER * len(instance.problem.in_place))
+    best, transfers = None, int(min(MAX_ROUTED_TRANSFERS, affordable))
+    for count in instance.counts(max(1, min(most, transfers // per_chunk))):
         if count * demand.parts >= len(staging.rails.gateway):
             schedule = staging.rounded([count]).schedule
             if (share := _true_share(instance, schedule)) > (best.share if best else 0) + MIN_GAIN:

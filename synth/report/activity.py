@@ -64,7 +64,7 @@ class Activity:
 
     @cached_property
     def routes(self) -> Routes:
-        return self._machine.routes
+        return self._machine.routes if self.schedule.routes is None else self.schedule.routes
 
     @cached_property
     def _seconds(self) -> Sparse:

@@ -29,7 +29,7 @@ from synth.simulate.fixed_step import Stream
 from synth.simulate.prediction import Prediction
 from synth.solvers.deadline import Deadline
 from synth.solvers.network import Network
-from synth.solvers.params import BANDWIDTH_SIZE_BYTES
+from synth.solvers.params import BANDWIDTH_SIZE_BYTES, FILE_S_PER_TRANSFER
 from synth.solvers.proposal import Proposal
 from synth.solvers.transforms.codec_arcs import forwarding, uncompressed
 from synth.solvers.variant import Variant
@@ -100,6 +100,11 @@ class Evaluator:
         return self._compressed[key]
 
     def _lowered(self, schedule: Schedule, policy: ChannelPolicy) -> Candidate | None:
+        written = (
+            len(schedule.sent) * len(schedule.symmetry) * len(self.problem.in_place) * self.target.exports
+        )
+        if not self.deadline.reserve(written * FILE_S_PER_TRANSFER):
+            return None
         try:
             return self._lowered_for(self.target, schedule, policy)
         except DoesNotFitError as error:
