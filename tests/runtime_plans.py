@@ -12,9 +12,10 @@ from synth.model.collective import NONE, Demand, Phase
 from synth.model.plan import Plan, SizedSchedule
 from synth.model.plan_document import plan_to_json
 from synth.model.routes import RoutePolicy
-from synth.model.schedule import Schedule, Transfer
+from synth.model.schedule import Schedule
 from synth.model.symmetry import Symmetry
 from synth.model.topology_document import topology_from_document
+from synth.model.transfers import Transfer
 
 
 def two_nodes(per_node):

@@ -7,8 +7,9 @@ import numpy as np
 from synth.emit.lowering.channels import Channels
 from synth.model.arrays import Bools, Ints, first_alike, split_at_edges
 from synth.model.collective import NONE, Phase
-from synth.model.schedule import Schedule, TransferTable
+from synth.model.schedule import Schedule
 from synth.model.targets import Target
+from synth.model.transfers import TransferTable
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

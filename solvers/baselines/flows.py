@@ -8,8 +8,9 @@ from itertools import groupby
 import numpy as np
 
 from synth.model.collective import Demand, Phase
-from synth.model.schedule import Schedule, Transfer
+from synth.model.schedule import Schedule
 from synth.model.symmetry import Symmetry
+from synth.model.transfers import Transfer
 
 Hop = tuple[int, int, int]  # step, source and destination
 Flow = list[Hop]  # of one chunk, away from its owner

@@ -9,9 +9,10 @@ from synth.model.arrays import Ints, distinct_columns
 from synth.model.collective import NONE, Demand, Phase
 from synth.model.router import switch_legs
 from synth.model.routes import RoutePolicy, Routes
-from synth.model.schedule import Schedule, Transfer
+from synth.model.schedule import Schedule
 from synth.model.symmetry import Symmetry
 from synth.model.topology import Topology
+from synth.model.transfers import Transfer
 from synth.solvers.relaxation.switch_trees import joined
 
 _MAX_TRANSFERS = 2048  # of a round, beyond which a transfer takes several chunks

@@ -8,8 +8,9 @@ import numpy as np
 
 from synth.model.arrays import Floats, Ints, cumcount
 from synth.model.collective import NONE, Phase
-from synth.model.schedule import Schedule, TransferTable
+from synth.model.schedule import Schedule
 from synth.model.symmetry import Symmetry
+from synth.model.transfers import TransferTable
 from synth.solvers.params import LONG_SCHEDULE_TRANSFERS, MAX_ROUTED_TRANSFERS, MIN_GAIN
 from synth.solvers.pricing.packing import columns_of, least_loaded
 from synth.solvers.pricing.pricing import PricedQuotient, Pricing

@@ -10,9 +10,10 @@ from synth.model.arrays import Ints, distinct_columns
 from synth.model.collective import NONE
 from synth.model.costs import block_bytes_per_s
 from synth.model.routes import RoutePolicy, Routes
-from synth.model.schedule import Schedule, Transfer
+from synth.model.schedule import Schedule
 from synth.model.symmetry import Symmetry
 from synth.model.targets import PLAN, Target
+from synth.model.transfers import Transfer
 from synth.solvers.deadline import Deadline
 from synth.solvers.network import Network
 from synth.solvers.quotient import Column, Quotient, shard_chunks

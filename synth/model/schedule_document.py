@@ -10,10 +10,11 @@ from synth.model.arrays import Floats
 from synth.model.collective import NONE, Demand
 from synth.model.errors import InputError
 from synth.model.routes import Route, RoutePolicy, Routes
-from synth.model.schedule import Schedule, Transfer, TransferTable
+from synth.model.schedule import Schedule
 from synth.model.staged_document import read_staged, staged_document
 from synth.model.symmetry import Symmetry
 from synth.model.topology import Topology
+from synth.model.transfers import Transfer, TransferTable
 
 MAX_SHARD_CHUNKS = 2**16
 

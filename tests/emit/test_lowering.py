@@ -6,9 +6,10 @@ from synth.emit.lowering.channels import ChannelPolicy, DoesNotFitError, assign_
 from synth.emit.lowering.steps import lower
 from synth.model.collective import NONE, Demand
 from synth.model.program import Step
-from synth.model.schedule import Schedule, Transfer
+from synth.model.schedule import Schedule
 from synth.model.symmetry import Symmetry
 from synth.model.targets import TARGETS
+from synth.model.transfers import Transfer
 
 
 def schedule(collective, hops, share=1):

@@ -9,9 +9,10 @@ from pytest import approx
 
 from synth.model.collective import NONE, Demand
 from synth.model.router import runtime_routes
-from synth.model.schedule import Schedule, Transfer
+from synth.model.schedule import Schedule
 from synth.model.symmetry import Symmetry
 from synth.model.targets import PLAN
+from synth.model.transfers import Transfer
 from synth.simulate.connections import RoutedTopology
 from synth.simulate.fixed_step import FixedStepSimulator, Stream
 from synth.simulate.traffic import Traffic

@@ -14,9 +14,10 @@ from synth.emit.lowering.channels import ChannelPolicy, assign_channels
 from synth.emit.lowering.steps import lower
 from synth.model.collective import Demand
 from synth.model.routes import RoutePolicy
-from synth.model.schedule import Schedule, Transfer
+from synth.model.schedule import Schedule
 from synth.model.symmetry import Symmetry
 from synth.model.targets import TARGETS
+from synth.model.transfers import Transfer
 from synth.solvers.bounds.dual_bound import forwarding_bound
 from synth.solvers.deadline import Deadline
 from synth.solvers.quotient import Quotient

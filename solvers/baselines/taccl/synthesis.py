@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 
 from synth.model.collective import Demand, Phase
 from synth.model.errors import NoScheduleError
-from synth.model.schedule import Schedule, Transfer
+from synth.model.schedule import Schedule
 from synth.model.symmetry import Symmetry
+from synth.model.transfers import Transfer
 from synth.solvers.baselines.cluster import Cluster, NotApplicableError
 from synth.solvers.baselines.taccl.contiguity import join
 from synth.solvers.baselines.taccl.default_sketch import default_sketch

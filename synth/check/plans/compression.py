@@ -13,7 +13,8 @@ from synth.model.certificate import Certificate
 from synth.model.codec import CodecKind
 from synth.model.collective import NONE, Phase
 from synth.model.diagnostics import Diagnostics
-from synth.model.schedule import Schedule, Transfer
+from synth.model.schedule import Schedule
+from synth.model.transfers import Transfer
 
 
 class _Copy(NamedTuple):

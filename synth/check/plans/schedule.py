@@ -18,8 +18,9 @@ from synth.model.pair_loads import routes_for
 from synth.model.plan import Plan, group_demand
 from synth.model.router import Router
 from synth.model.routes import RoutePolicy, Routes
-from synth.model.schedule import Schedule, Transfer, form_fault
+from synth.model.schedule import Schedule, form_fault
 from synth.model.topology import Topology
+from synth.model.transfers import Transfer
 from synth.model.workload import Workload
 from synth.simulate.connections import RoutedTopology
 

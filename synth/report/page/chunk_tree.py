@@ -8,9 +8,9 @@ from xml.etree.ElementTree import Element
 import numpy as np
 
 from synth.model.collective import NONE
-from synth.model.schedule import Transfer
 from synth.model.text import counted
 from synth.model.topology import LinkKind
+from synth.model.transfers import Transfer
 from synth.report.activity import Activity
 from synth.report.page.chart import WIDTH
 from synth.report.page.markup import INK, LINK_COLOURS, MUTED, OURS_COLOUR, key, label, s_curve, svg, tag

@@ -10,8 +10,9 @@ from typing import NamedTuple
 from synth.model.collective import NONE, Demand, Participants, Phase
 from synth.model.errors import FaultyFileError
 from synth.model.group_demand import GroupDemand
-from synth.model.schedule import Schedule, Transfer
+from synth.model.schedule import Schedule
 from synth.model.symmetry import Symmetry
+from synth.model.transfers import Transfer
 
 ShardName = tuple[int, int]  # its owner and its peer
 

@@ -8,7 +8,8 @@ import dataclasses
 from collections import defaultdict
 
 from synth.model.collective import NONE
-from synth.model.schedule import Schedule, Transfer
+from synth.model.schedule import Schedule
+from synth.model.transfers import Transfer
 
 
 @dataclasses.dataclass(slots=True)
