@@ -43,6 +43,7 @@ _BLOCK_HEADROOM = 1.25  # thread blocks are whole, and cannot be shared out amon
 _STEP_ROOM = 0.95  # the part of a GPU's XML elements that is left for steps that move data
 _SPARE_DEGREE = 1.6  # a GPU is allowed so many times the mean number of steps, or all trees would be chains
 _PLAN_BLOCKS, _PLAN_PIECES = 216, 1024  # of a GPU, and of the buffer
+_LEAST_PIECE_BYTES = 2**18  # a message's flags cost a thread block about as much as so many bytes
 _ROUNDED = 0.995  # the share of the fractional routing at which rounding stops
 _HOPELESS = 0.8  # and that of largest remainders, from which local search will not get there
 _CHUNKS_PER_PIECE = 4  # at most
@@ -140,7 +141,11 @@ class _ShallowTrees:
 
 def _finest_count(instance: Instance, quotient: Quotient, size_bytes: int) -> int:
     """The largest power of two at which every chunk can still travel alone."""
-    pieces = min(_PLAN_PIECES, _most_steps(instance) / (2 * len(quotient.phases) * _SPARE_DEGREE))
+    pieces = min(
+        _PLAN_PIECES,
+        size_bytes / _LEAST_PIECE_BYTES,
+        _most_steps(instance) / (2 * len(quotient.phases) * _SPARE_DEGREE),
+    )
     count = min(
         pieces / quotient.buffer_shards / chunks_per_unit(quotient, 1),
         MAX_PIPELINED_TRANSFERS / transfers_per_count(quotient),

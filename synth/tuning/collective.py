@@ -41,7 +41,8 @@ class CollectiveTuning:
         return [second] if (second := self._search.runner_up) else []
 
     def refined(self, effort: float = 1.0) -> Scored | None:
-        if self._size_bytes >= BANDWIDTH_SIZE_BYTES and self._search.gap > params.WIDE_GAP:
+        is_large = self._size_bytes >= (BANDWIDTH_SIZE_BYTES if effort < 1 else params.PIPELINED_BYTES)
+        if is_large and self._search.gap > params.WIDE_GAP:
             self._add_pipelines(effort)
         routed = [seed for seed in self._search.seeds if isinstance(seed, RoutedSeed)][:2]
         self._add(chain((each for seed in routed for each in seed.in_lockstep()), self._seeds[Goal.TEXTBOOK]))

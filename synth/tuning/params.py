@@ -5,6 +5,9 @@ import math
 BUDGET = 250_000
 """The most work at one size, which takes a few seconds."""
 
+PIPELINED_BYTES = 64 * 2**20
+"""From this size up, a request for one size counts as large for `WIDE_GAP`."""
+
 WIDE_GAP = 0.04
 """A large call this far above its lower bound after a first pass is also given shallow trees."""
 
