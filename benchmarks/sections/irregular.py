@@ -32,7 +32,7 @@ def _built_in(topo: str, **change: str) -> Machine:
     return Machine(f"`{label}`", topo, {"nominal": True, **change})
 
 
-SMALL, MIDDLE, MESH = _random(8), _random(16), _built_in("mesh:4x5")
+SMALL, MESH = _random(8), _built_in("mesh:4x5")
 MACHINES = (
     SMALL,
     _random(24, 3),
@@ -45,7 +45,7 @@ MACHINES = (
 EXPORTED, ROOTED = ("allgather", "reducescatter", "allreduce", "alltoall"), ("broadcast", "reduce")
 ORDERED = [
     (machine, collective, size)
-    for machine in (SMALL, MIDDLE, MESH)
+    for machine in (SMALL, MESH)
     for collective, size in [
         ("reducescatter", "1MiB"),
         ("alltoall", "32MiB"),
