@@ -17,10 +17,7 @@ from synth.model.arrays import Floats, first_alike
 from synth.model.collective import NONE, Demand, Phase
 from synth.model.errors import NoScheduleError
 from synth.model.schedule import Schedule
-from synth.model.targets import Target
-
-_MOST_CONNECTIONS = 32  # of a pair
-_MOST_BLOCKS = 216  # without a target's limit; more would slow the simulator, and only a transport gains
+from synth.model.targets import MAX_CONNECTIONS, PLAN_BLOCKS, Target
 
 
 class DoesNotFitError(NoScheduleError):
@@ -84,7 +81,7 @@ def assign_channels(
     first = first_alike(sender, peer, table.route, table.reduce & apart)
     order, (firsts, counts) = np.argsort(first, kind="stable"), np.unique(first, return_counts=True)
 
-    most = min(_MOST_CONNECTIONS, target.max_channels // 2 if apart else target.max_channels)
+    most = min(MAX_CONNECTIONS, target.max_channels // 2 if apart else target.max_channels)
     per_block, sizes = max(1, target.max_steps // target.steps_per_transfer), table.chunks[order].tolist()
     weighed = (table.chunks * np.where(table.reduce, policy.sum_cost, 1.0))[order].tolist()
     pairs = [
@@ -103,7 +100,7 @@ def assign_channels(
         ends=symmetry.representatives, sizes=[], load=own, connections=min(own, 1), most=min(own, most)
     )
     _add_connections(
-        [*pairs, copy], target, policy.connection_chunks, _MOST_BLOCKS * (1 if needs is None else 2)
+        [*pairs, copy], target, policy.connection_chunks, PLAN_BLOCKS * (1 if needs is None else 2)
     )
 
     count, dealt = _channel_count(pairs, target), list[int]()

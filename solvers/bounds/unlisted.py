@@ -9,6 +9,7 @@ from synth.model.errors import NoScheduleError
 from synth.model.problem import Problem
 from synth.model.router import Router
 from synth.model.routes import MAX_ROUTES, RoutePolicy
+from synth.model.targets import UNLIMITED
 from synth.solvers.arcs.arc_generation import MAX_ORBITS, machine_group
 from synth.solvers.backends.graph import Digraph
 from synth.solvers.baselines.cluster import NotApplicableError
@@ -40,6 +41,9 @@ def unlisted_bound(problem: Problem, deadline: Deadline, solving: bool) -> DualB
         return None
     demand, listable = problem.demand, ranks * (ranks - 1) <= MAX_ROUTES
     restricted = problem.initial is not None and problem.initial.usable is not None
+    # Stages do not spread an alltoall's flows over hashed paths, and need their own number of chunks.
+    restricted |= Phase.UNICAST in demand.collective.phases and len(topology.hashed_links) > 0
+    restricted |= problem.target.max_chunks < UNLIMITED
     switched = policy.uses_switches and not problem.target.stock_calls  # whose schedules use none
     if listable and (switched or restricted or (solving and problem.target.exports)):
         return None

@@ -3,9 +3,10 @@
 import logging
 from collections.abc import Iterator
 
+from synth.model.collective import Phase
 from synth.model.pair_loads import PairLoads
 from synth.model.schedule import Schedule
-from synth.model.schedule_document import MAX_SHARD_CHUNKS as MAX_CHUNKS
+from synth.model.schedule_document import MAX_CHUNKS
 from synth.solvers.baselines.cluster import NotApplicableError
 from synth.solvers.params import (
     BANDWIDTH_SIZE_BYTES,
@@ -39,10 +40,18 @@ def as_stages(instance: Instance, size_bytes: int) -> Iterator[Proposal]:
     """It meets its aim where the other methods would take long, and could gain little."""
     schedule, share = instance.once(_rounded, _most_chunks(instance, size_bytes))
     enough = size_bytes >= BANDWIDTH_SIZE_BYTES and lacks_symmetry(instance)
+    enough &= not (
+        Phase.UNICAST in instance.problem.demand.collective.phases
+        and len(instance.problem.topology.hashed_links)
+    )
     enough &= instance.problem.demand.ranks > SMALL_MACHINE_RANKS
     if enough and not instance.variant.bound.is_unlisted:
         enough = _true_share(instance, schedule) >= instance.once(_staging).aim
     yield Proposal(schedules=(schedule,), share=share, meets_aim=enough)
+    demand, staging = instance.problem.demand, instance.once(_staging)
+    if size_bytes < BANDWIDTH_SIZE_BYTES and not demand.collective.sharded:  # fewer lanes, fewer stages
+        counts = {1, min(len(staging.rails.gateway), _most_chunks(instance, size_bytes))}
+        yield from (Proposal(schedules=(staging.rounded([count]).schedule,)) for count in sorted(counts))
 
 
 def as_chunks(instance: Instance, size_bytes: int) -> Iterator[Proposal]:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from synth.model.arrays import Ints, cumcount, join
+from synth.model.arrays import Bools, Ints, cumcount, join
 from synth.model.group_stages import Blocks, Members, Stage
 
 
@@ -45,7 +45,9 @@ class Core:
         )
 
 
-def core_stages(gateways: Ints, levels: Ints, chunks: int, root: int | None) -> Core:
+def core_stages(
+    gateways: Ints, levels: Ints, chunks: int, root: int | None, *, spared: Bools, owned: bool
+) -> Core:
     """Spread so many chunks to all `gateways`, from where `Core.holders` has them.
 
     Args:
@@ -54,18 +56,16 @@ def core_stages(gateways: Ints, levels: Ints, chunks: int, root: int | None) -> 
         chunks: Of the line.
         root: The position of the gateway that has all chunks, if one does. Its group scatters them over the
             rest of the next larger group, and so on up.
+        spared: A group that has only such gateways takes no turn, so its uplink carries each chunk once.
+        owned: The gateways' hosts own the chunks. The top groups then take turns by their sizes, so that
+            few chunks must cross between them before the first stage.
     """
     stride = chunks + 1
     if root is not None:
         shell = (levels != levels[:, [root]]).sum(axis=0)  # the first level that holds it with the root
         levels = np.where(np.arange(len(levels))[:, None] < shell, levels, levels.max() + 1 + shell)
-    keys, rank, allgathers = (
-        levels[0] * stride,
-        gateways,
-        [],
-    )  # a group's holders, by where their chunks start
-    order = np.argsort(keys)
-    keys, rank = keys[order], rank[order]
+    order = np.argsort(levels[0])
+    keys, rank, allgathers = levels[0, order] * stride, gateways[order], []  # each group's holders, by start
     for lower, upper in pairwise(levels):
         parent, child = np.unique(np.array([upper, lower]), axis=1)
         parent_of = np.zeros(child.max() + 1, dtype=np.int64)
@@ -75,8 +75,11 @@ def core_stages(gateways: Ints, levels: Ints, chunks: int, root: int | None) -> 
         stop = np.where(np.diff(group, append=-1), chunks, np.roll(start, -1))
         segment, each = join(group, parent)
         member = rank[np.searchsorted(keys, child[each] * stride + start[segment], side="right") - 1]
-        count, turn = np.bincount(parent)[parent[each]], cumcount(parent)[each]
-        size = (stop[segment] + turn) // count - (start[segment] + turn) // count
+        turns = np.bincount(lower)[child] if owned and (upper == upper[0]).all() else np.ones_like(child)
+        willing = np.bincount(lower, ~spared)[child] > 0
+        turns *= willing | (np.bincount(parent, willing)[parent] == 0)
+        count, turns = np.bincount(parent)[parent[each]], turns // np.gcd.reduce(turns)
+        size = np.subtract(*(_dealt(end[segment], parent, turns, each) for end in (stop, start)))
         first = start[segment] + (before := size.cumsum() - size) - before[np.searchsorted(segment, segment)]
         shared, number = count > 1, np.cumsum(np.bincount(segment) > 1)[segment] - 1
         sent = shared & (size > 0)
@@ -92,6 +95,17 @@ def core_stages(gateways: Ints, levels: Ints, chunks: int, root: int | None) -> 
     ]
     scatters = [_scatter(inner, outer, chunks) for inner, outer in pairwise(shells)]
     return Core(shells[0], scatters, allgathers)
+
+
+def _dealt(chunks: Ints, parent: Ints, turns: Ints, child: Ints) -> Ints:
+    """How many of the first `chunks` each `child` gets, if those of a parent are dealt one at each turn."""
+    before = turns.cumsum() - turns
+    before, total = (
+        (before - before[np.searchsorted(parent, parent)])[child],
+        np.bincount(parent, turns).astype(np.int64),
+    )
+    laps, rest = np.divmod(chunks, total[parent[child]])
+    return laps * turns[child] + np.clip(rest - before, 0, turns[child])
 
 
 def switched_core(gateways: Ints, chunks: int, root: int) -> Core:

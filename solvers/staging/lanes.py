@@ -33,6 +33,7 @@ class Shape:
     fan_out: int  # the most members of a group on a rail
     most_helpers: int  # of a patch
     in_switch: bool  # switches may copy and add
+    spare_slow: bool = False  # groups behind a slow uplink only receive from the core
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,6 +87,8 @@ class Lanes:
             self._levels(tuple(hosts.tolist()), self.is_regrouped(lane)),
             chunks,
             root,
+            spared=rails.behind_slow_uplink[hosts] & self.shape.spare_slow,
+            owned=self.demand.collective.sharded,
         )
 
     def is_regrouped(self, lane: Lane) -> bool:

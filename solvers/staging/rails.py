@@ -46,6 +46,16 @@ class Rails:
         return np.array(self.levels.groups)[1:, lowest]
 
     @cached_property
+    def behind_slow_uplink(self) -> Bools:
+        """The hosts in a group whose slowest link upwards is slower than most of its level's."""
+        slow, (tail, head) = np.zeros(self.hosts, dtype=bool), self.topology.link_ends
+        for group, of_host in zip(self.levels.groups[1:], self.groups, strict=True):
+            crosses, least = np.flatnonzero(group[tail] != group[head]), np.full(of_host.max() + 2, np.inf)
+            np.minimum.at(least, group[self.topology.link_ends[:, crosses]], self.capacity[crosses])
+            slow |= least[of_host] < np.sort(least[:-1])[(len(least) - 1) // 2]
+        return slow
+
+    @cached_property
     def resource_host(self) -> Ints:
         """The host that has an end of each resource, or NONE."""
         topology, members = self.topology, self.topology.link_resources

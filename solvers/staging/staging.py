@@ -2,7 +2,11 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache
 from typing import NamedTuple
+
+import numpy as np
 
 from synth.model.arrays import Floats
 from synth.model.certificate import Certificate
@@ -11,6 +15,7 @@ from synth.model.pair_loads import PairLoads
 from synth.model.router import Router
 from synth.model.routes import MAX_ROUTES, RoutePolicy
 from synth.model.schedule import Schedule
+from synth.model.schedule_document import MAX_CHUNKS
 from synth.solvers.baselines.cluster import NotApplicableError
 from synth.solvers.deadline import Deadline
 from synth.solvers.levels import Levels
@@ -49,6 +54,7 @@ class Staging:
         collective, self._demand, self.rails = demand.collective, demand, rails
         self.aim = STAGED_SHARE
         """The share that will do. It is less if NVLink sets the time, as the bound counts on all of that."""
+        self._attempt = cache(self._with_count)  # so that sizes which round alike share their schedule
         self._shares: Shares | RelayShares
         if Phase.UNICAST not in collective.phases:
             self._shares = _best_shape(rails, bound, deadline)
@@ -63,6 +69,17 @@ class Staging:
             self.share = bound.time_s(1) / fine.time_s(router, topology)
         else:
             raise NotApplicableError("it serves alltoall on up to 1,024 GPUs, and neither gather nor scatter")
+        if (most := _incast(rails)) and self._senders() > most:
+            raise NotApplicableError(
+                f"it needs an incast limit of {self._senders()}, and the transport's is {most}"
+            )
+
+    def _senders(self) -> int:
+        """The most that send to one GPU over the network."""
+        src, dst, _ = PairLoads.of(
+            self._attempt(MAX_SHARD_CHUNKS if self._demand.collective.sharded else MAX_CHUNKS)[1]()
+        )
+        return int(np.bincount(dst[self.rails.host[src] != self.rails.host[dst]]).max())
 
     def rounded(self, counts: Sequence[int]) -> StagedRouting:
         """With the first of the rising counts that loses next to nothing, or else the best.
@@ -78,44 +95,52 @@ class Staging:
         assert best
         return StagedRouting(best[1](), best[0])
 
-    def _attempt(self, count: int) -> tuple[float, Callable[[], Schedule]]:
+    def _with_count(self, count: int) -> tuple[float, Callable[[], Schedule]]:
         shares = self._shares
         if isinstance(shares, RelayShares):
             chunks = shares.in_chunks(count)
-            return self.share * min(
-                1.0, shares.time(shares.shares) / shares.time(chunks)
-            ), lambda: shares.schedule(chunks)
+            kept = min(1.0, shares.time(shares.shares) / shares.time(chunks))
+            return self.share * kept, cache(lambda: shares.schedule(chunks))
         counts = in_chunks(shares, count * self._demand.parts)
-        return 1 / float(row_times(shares.lanes, counts).max()), lambda: assembled(shares.lanes, counts)
+        return 1 / float(row_times(shares.lanes, counts).max()), cache(
+            lambda: assembled(shares.lanes, counts)
+        )
 
 
 def _best_shape(rails: Rails, bound: Certificate, deadline: Deadline) -> Shares:
     """Levels spare the uplinks, and so do near helpers. Without levels, hosts are loaded most evenly."""
-    transport = rails.topology.transport
-    senders = transport.incast if transport and transport.incast else None
+    senders = _incast(rails)
     # With a shard for each rank, all must still send or receive the whole buffer.
     in_switch = (
         bound.in_switch and bound.route_policy is RoutePolicy.ALL and not bound.demand.collective.sharded
     )
-    choices = [(True, False)]
+    fan_out, most_helpers = (2, 1) if senders and senders < _MOST_HELPERS else (FAN_OUT, _MOST_HELPERS)
+    first = Shape(
+        by_level=True, near_helpers=False, fan_out=fan_out, most_helpers=most_helpers, in_switch=in_switch
+    )
+    can_spare = bound.demand.collective.variable_shares and bool(rails.behind_slow_uplink.any())
+    first = replace(first, spare_slow=can_spare)
+    shapes = [first, replace(first, spare_slow=False)]
     if len(rails.groups):
-        choices += [(True, True)] * (not rails.healthy.all()) + [(False, False)]
+        shapes += [
+            replace(first, near_helpers=not rails.healthy.all()),
+            replace(first, by_level=False, spare_slow=False),
+        ]
     found: list[Shares] = []
-    for by_level, near_helpers in choices:
-        fan_out, most_helpers = (2, 1) if senders and senders < _MOST_HELPERS else (FAN_OUT, _MOST_HELPERS)
-        shape = Shape(
-            by_level=by_level,
-            near_helpers=near_helpers,
-            fan_out=fan_out,
-            most_helpers=most_helpers,
-            in_switch=in_switch,
-        )
-        found.append(best_shares(Lanes(rails, bound.demand, shape, bound.bytes_per_s), deadline))
+    for shape in dict.fromkeys(shapes):
+        # The first program is quick, and far from its optimum until its last rounds.
+        lanes = Lanes(rails, bound.demand, shape, bound.bytes_per_s)
+        found.append(best_shares(lanes, deadline if found else Deadline()))
         time = _fine_times(found[-1]).max()
         log.debug("staged: %s reaches %.2f%% of the bound", shape, 100 / time)
         if time * CLOSE_TO_BOUND <= 1 or deadline.passed():
             break
     return min(found, key=lambda each: _fine_times(each).max() / (1 if each is found[0] else CLOSE_TO_BOUND))
+
+
+def _incast(rails: Rails) -> int | None:
+    transport = rails.topology.transport
+    return transport.incast if transport else None
 
 
 def _fine_times(shares: Shares) -> Floats:

@@ -15,7 +15,7 @@ from synth.model.relay_stages import RelayStages
 from synth.model.router import Router
 from synth.model.routes import MAX_ROUTES
 from synth.model.schedule import Schedule
-from synth.model.schedule_document import MAX_SHARD_CHUNKS
+from synth.model.schedule_document import MAX_CHUNKS
 from synth.model.symmetry import Symmetry
 from synth.solvers.baselines.cluster import NotApplicableError
 from synth.solvers.deadline import Deadline
@@ -48,7 +48,7 @@ def stock_shapes(
     Raises:
         NotApplicableError: If the machine has no rails.
     """
-    topology, demand, most = router.topology, bound.demand, min(most_chunks, MAX_SHARD_CHUNKS)
+    topology, demand, most = router.topology, bound.demand, min(most_chunks, MAX_CHUNKS)
     rails = known.rails if known else Rails(router, Levels.of(topology))
     if Phase.UNICAST in demand.collective.phases:
         yield from _by_receivers_rail(rails, demand)

@@ -223,6 +223,8 @@ class GroupStages(Staged):
         reducing = max(
             (number for number, each in enumerate(self.stages, start=1) if each.reduces), default=0
         )
+        if Phase.UNICAST in phases:
+            return f"groups do not carry out {demand.collective.name}"
         if bool(reducing) != (Phase.REDUCE in phases):
             return f"the stages {'reduce' if reducing else 'only copy'}, unlike {demand.collective.name}"
         owned = Intervals.of(

@@ -16,7 +16,7 @@ from synth.model.symmetry import Symmetry
 from synth.model.topology import Topology
 from synth.model.transfers import Transfer, TransferTable
 
-MAX_SHARD_CHUNKS = 2**16
+MAX_CHUNKS = 2**16  # in a shard
 
 
 def resource_key(topology: Topology, resource: int) -> list[int] | int:
@@ -81,7 +81,7 @@ def schedule_fields(entry: object, keys: tuple[str, ...], route_policy: RoutePol
 
 
 def read_schedule(part: dict[str, Any], demand: Demand, symmetry: Symmetry, topology: Topology) -> Schedule:
-    shares = fields.integers(part["shares"], "shares", demand.ranks, 0, MAX_SHARD_CHUNKS)
+    shares = fields.integers(part["shares"], "shares", demand.ranks, 0, MAX_CHUNKS)
     if "transfers" not in part:
         if symmetry.orders:
             raise InputError("a staged schedule has no symmetry")
@@ -110,8 +110,8 @@ def _transfers(value: object, ranks: int, routes: int) -> TransferTable:
     limits = {
         "round": (0, count),
         "peer": (NONE, ranks - 1),
-        "first": (0, MAX_SHARD_CHUNKS),
-        "chunks": (1, MAX_SHARD_CHUNKS),
+        "first": (0, MAX_CHUNKS),
+        "chunks": (1, MAX_CHUNKS),
         "reduce": (0, 1),
         "route": (0 if routes else NONE, routes - 1),
     }

@@ -15,6 +15,8 @@ from synth.model.routes import RoutePolicy
 
 UNLIMITED = 2**31
 MAX_EXPORTED_RANKS = 1024  # a runtime's file lists every rank's steps, so it grows with their square
+PLAN_BLOCKS = 216  # on a GPU, for a target with no limit. More would slow the simulator, and gain little
+MAX_CONNECTIONS = 32  # of a pair
 UNKNOWN_MULTIPROCESSORS = 40  # a T4's, the fewest among the cards that clusters are built from
 UNLISTED_MULTIPROCESSORS = 6  # a T400's. A card that has a name and is not in our table is likely to be small
 

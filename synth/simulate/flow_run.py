@@ -12,7 +12,7 @@ import numpy as np
 from synth.model.arrays import Bools, Floats, Sparse
 from synth.simulate.flows import Flows
 
-_FEWEST_STEPS, _MOST_STEPS = 100, 600  # in the estimated time
+_FEWEST_STEPS, _MOST_STEPS = 100, 600  # in the estimated time. Few passes need fewer
 _SHARING_ROUNDS = 8
 _DUST = 1e-9
 
@@ -54,7 +54,11 @@ class FlowRun:
             if (ready & waits).any():
                 step = shortest  # to learn the rates of those that start
             elif self._rate[open_].any() or (events <= soon).any():
-                step = min(step, max(shortest, self._now / 8), paces.estimate_s / _FEWEST_STEPS)
+                step = min(
+                    step,
+                    max(shortest, self._now / 8),
+                    paces.estimate_s / min(_FEWEST_STEPS, 4 * paces.passes),
+                )
             self._advance(step, np.where(ready, step / paces.least_s, 0.0), arrival <= soon)
             self.work += 1
         return float((self.ended + paces.delay_s).max())

@@ -13,12 +13,13 @@ from synth.model.arrays import Floats, Sparse
 from synth.model.costs import Costs, costs_on
 from synth.model.program import Protocol
 from synth.model.schedule import Schedule
+from synth.model.targets import MAX_CONNECTIONS, PLAN_BLOCKS
 from synth.simulate.connections import Connections, RoutedTopology
 from synth.simulate.flow_run import FlowRun, Paces
 from synth.simulate.flows import Flows
 from synth.simulate.prediction import Message, Prediction
 
-_MOST_BLOCKS, _MOST_CHANNELS, _MOST_PASSES = 216, 32, 1024  # as for any plan
+_MOST_PASSES = 1024
 _LEAST_MESSAGE_BYTES = 512
 
 
@@ -37,7 +38,7 @@ class StagedSimulator:
             self.connections = replace(self.connections, loads=loads)
         self.names, self.work, self.step_count = [""] * len(sent), 0, 2 * len(sent)
         self._link_s = self.connections.link_time_s(sent.chunks.astype(float))
-        self._flows = cache(self._flows_for)
+        self._flows, self._run = cache(self._flows_for), cache(self._run_at)
 
     def _flows_for(self, costs: Costs) -> Flows:
         """Under a transport, a pair has the connections that its load calls for."""
@@ -46,11 +47,17 @@ class StagedSimulator:
             return Flows.of(self._staged, connections, connections.busy(chunks), costs)
         rate = min(transport.connection_bytes_per_s, costs.block_bytes_per_s)
         wanted = np.ceil(2 * chunks / rate / (self._link_s or math.inf))
-        channels = np.where(connections.networked, np.clip(wanted, 1, _MOST_CHANNELS), 1).astype(np.int64)
+        channels = np.where(connections.networked, np.clip(wanted, 1, MAX_CONNECTIONS), 1).astype(np.int64)
         message = np.arange(len(chunks)).repeat(channels)
         busy = replace(connections, loads=connections.loads.take(message)).busy((chunks / channels)[message])
         mean = Sparse.of(message, np.arange(len(message)), 1 / channels[message], len(chunks), len(message))
         return Flows.of(self._staged, connections, mean.times(busy), costs)
+
+    def _run_at(self, chunk_bytes: float, protocol: Protocol, costs: Costs) -> tuple[FlowRun, float]:
+        flows = self._flows(costs)
+        finish_s = (run := FlowRun(flows, _Pacing(flows, chunk_bytes, protocol, costs).best())).finish_s()
+        self.work += run.work
+        return run, finish_s
 
     def floor_s(self, size_bytes: int, protocol: Protocol) -> float:
         launch_s = self.connections.launch_s(costs_on(self.machine.topology, protocol))
@@ -60,10 +67,8 @@ class StagedSimulator:
         self, size_bytes: int, protocol: Protocol, sent: list[Message] | None = None, beat_s: float = math.inf
     ) -> Prediction:
         costs, chunk_bytes = costs_on(self.machine.topology, protocol), size_bytes / self._chunks
-        flows = self._flows(costs)
-        run = FlowRun(flows, _Pacing(flows, chunk_bytes, protocol, costs).best())
-        time_s = self.connections.launch_s(costs) + run.finish_s()
-        self.work += run.work
+        flows, (run, finish_s) = self._flows(costs), self._run(chunk_bytes, protocol, costs)
+        time_s = self.connections.launch_s(costs) + finish_s
         if sent is not None:
             began, ended = run.began[flows.of_message].tolist(), run.ended[flows.of_message].tolist()
             sent += zip(
@@ -103,14 +108,14 @@ class _Pacing:
     def _fits(self, channels: Floats) -> bool:
         ends = self.flows.ends
         return ends.column_sums(channels).max() <= max(
-            _MOST_BLOCKS, 2 * ends.column_sums(channels * 0 + 1).max()
+            PLAN_BLOCKS, 2 * ends.column_sums(channels * 0 + 1).max()
         )
 
     def _window(self, channels: Floats, passes: float) -> Floats:
         """The passes that can be on their way. Over a long route, further connections take passes in turn."""
         depth = self.protocol.depth
         wanted = np.ceil(2 * self.flows.latency_s * passes / depth / (self._link_s or math.inf))
-        turns = np.clip(wanted, 1, _MOST_CHANNELS // channels)
+        turns = np.clip(wanted, 1, MAX_CONNECTIONS // channels)
         while turns.max() > 1 and not self._fits(channels * turns):
             turns = np.maximum(turns // 2, 1)
         return depth * turns
@@ -128,8 +133,8 @@ class _Pacing:
         usual = need[(need * np.bincount(flows.of_message)).argmax()]
         choices = [np.ones(len(need))]
         enough = np.ceil(need * self.chunk_bytes * (1 + flows.reduces) / (self._link_s or math.inf))
-        for most in (1, 2, 3, 4, 6, 8, 12, 16, 24, _MOST_CHANNELS):
-            channels = np.clip(np.ceil(need / usual * most - 1e-9), 1, np.clip(enough, most, _MOST_CHANNELS))
+        for most in (1, 2, 3, 4, 6, 8, 12, 16, 24, MAX_CONNECTIONS):
+            channels = np.clip(np.ceil(need / usual * most - 1e-9), 1, np.clip(enough, most, MAX_CONNECTIONS))
             if most > 1 and not self._fits(channels):
                 break
             choices.append(channels)
@@ -185,8 +190,17 @@ class _Pacing:
             fences_s=fences_s,
             least_s=least_s,
             delay_s=delay_s,
-            estimate_s=steady_s * (1 - 1 / passes) + one_pass_s,
+            estimate_s=(
+                steady_s - min(self._later_latency_s, steady_s - max(self._stage_s.max(), least_s.max()))
+            )
+            * (1 - 1 / passes)
+            + one_pass_s,
         )
+
+    @cached_property
+    def _later_latency_s(self) -> float:
+        """Of a chain's routes but the longest. A link that serves several stages is at work meanwhile."""
+        return self._longest_chain(self.flows.latency_s) - float(self.flows.latency_s.max())
 
     def _longest_chain(self, takes_s: Floats) -> float:
         end_s = takes_s.copy()

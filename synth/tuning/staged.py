@@ -18,12 +18,12 @@ class StagedTuning:
 
     def __init__(self, seeds: Seeds, evaluator: Evaluator, size_bytes: int) -> None:
         self._seeds, self._evaluator, self._size_bytes = seeds, evaluator, size_bytes
-        self.staged: Scored | None = None
-        if (seed := next(seeds[Goal.STAGED], None)) and evaluator.within_incast(seed.proposal.schedules):
-            candidate = evaluator.candidate(
-                seed.proposal.schedules, ChannelPolicy(phases_apart=True), size_bytes
-            )
-            self.staged = evaluator.scored(candidate, seed.proposal, size_bytes) if candidate else None
+        found, policy = [], ChannelPolicy(phases_apart=True)
+        for proposal in (seed.proposal for seed in seeds[Goal.STAGED]):
+            allowed = evaluator.within_incast(proposal.schedules)
+            if allowed and (candidate := evaluator.candidate(proposal.schedules, policy, size_bytes)):
+                found.append(evaluator.scored(candidate, proposal, size_bytes))
+        self.staged = min(found, key=lambda each: each.prediction.time_s, default=None)
 
     @cached_property
     def _rival(self) -> CollectiveTuning | None:

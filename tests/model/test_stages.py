@@ -109,3 +109,8 @@ def test_intervals_are_sets(seed):
     assert found.size == len(numbers) == 40 - found.complement(40).size
     start = np.arange(35)
     assert found.common(start, start + 5).tolist() == [len(numbers & set(range(k, k + 5))) for k in start]
+
+
+def test_groups_that_copy_are_no_alltoall():
+    schedule = solved("allgather").plan.schedules[0].schedule
+    assert "do not carry out" in form_fault(replace(schedule, demand=solved("alltoall").plan.demand))

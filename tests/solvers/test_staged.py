@@ -194,3 +194,28 @@ def test_a_workload_of_one_collective_is_staged_too(tmp_path):
 def test_a_machine_without_rails_is_told_so():
     with pytest.raises(synth.InputError, match="rails on which every host reaches every other"):
         staged("dgx-a100", "allgather", nodes=6, fabric="ring")
+
+
+def test_hosts_behind_a_slow_uplink_send_and_receive_an_allreduce_once():
+    machine = {"nodes": 18, "fabric": "leaf-spine", "nodes_per_leaf": 2, "slow": "leaf3:spine=0.1"}
+    found = staged("dgx-h100", "allreduce", nominal=True, **machine)
+    assert found.link_algbw_GBps == pytest.approx(2 * 8 * 50 * 0.1, rel=0.01)
+
+
+@pytest.mark.parametrize("collective", ["allgather", "allreduce"])
+def test_unequal_sites_come_close_too(collective):
+    found = staged("dgx-h100", collective, sites="12,5", site_rate="400Gb/s", site_latency="10ms")
+    assert found.time_us < 1.2 * found.bound.latency_time_us
+
+
+def test_stages_that_break_an_incast_limit_give_way_to_the_other_methods(tmp_path):
+    (path := tmp_path / "narrow.yaml").write_text("incast: 2\n")
+    machine = {"nodes": 65, "node_gpus": "0-1", "transport": path}
+    assert synth.solve("dgx-h100", "allgather", target="plan", **machine).method != "staged"
+    with pytest.raises(synth.InputError, match="needs an incast limit of"):
+        staged("dgx-h100", "allgather", **machine)
+
+
+def test_a_time_limit_that_has_passed_still_gives_whole_stages():
+    machine = {"nodes": 17, "fail": "n0.nic1", "target": "plan"}
+    assert share(synth.solve("dgx-h100", "allreduce", time_limit=1e-3, **machine)) > 0.8
