@@ -51,7 +51,8 @@ class Rails:
         slow, (tail, head) = np.zeros(self.hosts, dtype=bool), self.topology.link_ends
         for group, of_host in zip(self.levels.groups[1:], self.groups, strict=True):
             crosses, least = np.flatnonzero(group[tail] != group[head]), np.full(of_host.max() + 2, np.inf)
-            np.minimum.at(least, group[self.topology.link_ends[:, crosses]], self.capacity[crosses])
+            for end in (tail, head):
+                np.minimum.at(least, group[end[crosses]], self.capacity[crosses])
             slow |= least[of_host] < np.sort(least[:-1])[(len(least) - 1) // 2]
         return slow
 
