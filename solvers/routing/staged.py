@@ -55,10 +55,10 @@ def as_stages(instance: Instance, size_bytes: int) -> Iterator[Proposal]:
 
 
 def as_chunks(instance: Instance, size_bytes: int) -> Iterator[Proposal]:
-    """For a runtime's file, where the links are to be filled."""
+    """For a runtime's file, where the links are to be filled. The second serves if the first does not fit."""
     if size_bytes >= BANDWIDTH_SIZE_BYTES or instance.forced:
-        schedule, share = instance.once(_for_files, _most_chunks(instance, size_bytes))
-        yield Proposal(schedules=(schedule,), share=share)
+        for schedule, share in instance.once(_for_files, _most_chunks(instance, size_bytes)):
+            yield Proposal(schedules=(schedule,), share=share)
 
 
 def _true_share(instance: Instance, schedule: Schedule) -> float:
@@ -94,20 +94,20 @@ def _rounded(instance: Instance, most: int) -> StagedRouting:
         return staging.rounded(counts)
 
 
-def _for_files(instance: Instance, most: int) -> StagedRouting:
+def _for_files(instance: Instance, most: int) -> list[StagedRouting]:
     """With the fewest chunks that come close. So few of them load the hosts of a class unevenly."""
     staging, demand = instance.once(_staging), instance.problem.demand
     per_chunk = demand.parts * (demand.ranks - 1) * len(demand.collective.phases)
     # Tuning a file takes about as long as writing and verifying it.
     affordable = instance.deadline.remaining_s / (2 * FILE_S_PER_TRANSFER * len(instance.problem.in_place))
-    best, transfers = None, int(min(MAX_ROUTED_TRANSFERS, affordable))
+    rising, transfers = list[StagedRouting](), int(min(MAX_ROUTED_TRANSFERS, affordable))
     for count in instance.counts(max(1, min(most, transfers // per_chunk))):
         if count * demand.parts >= len(staging.rails.gateway):
             schedule = staging.rounded([count]).schedule
-            if (share := _true_share(instance, schedule)) > (best.share if best else 0) + MIN_GAIN:
-                best = StagedRouting(schedule, share)
+            if (share := _true_share(instance, schedule)) > (rising[-1].share if rising else 0) + MIN_GAIN:
+                rising.append(StagedRouting(schedule, share))
             if share >= STAGED_SHARE:
                 break
-    if best is None:
+    if not rising:
         raise NotApplicableError("it needs a chunk for each rail")
-    return best._replace(schedule=chunk_by_chunk(best.schedule))
+    return [each._replace(schedule=chunk_by_chunk(each.schedule)) for each in rising[:-3:-1]]

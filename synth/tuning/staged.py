@@ -23,6 +23,8 @@ class StagedTuning:
             allowed = evaluator.within_incast(proposal.schedules)
             if allowed and (candidate := evaluator.candidate(proposal.schedules, policy, size_bytes)):
                 found.append(evaluator.scored(candidate, proposal, size_bytes))
+                if evaluator.target.exports:
+                    break
         self.staged = min(found, key=lambda each: each.prediction.time_s, default=None)
 
     @cached_property
