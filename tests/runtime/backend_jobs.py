@@ -9,6 +9,7 @@ import threading
 import time
 from datetime import timedelta
 from functools import partial
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -16,8 +17,10 @@ import torch.distributed._functional_collectives as functional
 
 from synth.runtime import Communicator, engines, stats
 from synth.runtime.adaptive import meetings, worker
-from synth.runtime.backend import leader, tally, trial
+from synth.runtime.backend import leader, member, tally, trial
 from synth.runtime.backend.registration import register
+from synth.runtime.errors import CommunicationError
+from synth.runtime.executor.call_queue import queue_of
 from synth.runtime.executor.engine import PointToPoint
 
 Op = dist.ReduceOp
@@ -163,6 +166,12 @@ def whole_group(plans):
             dist.all_reduce(torch.ones(35, dtype=torch.int64), group=group)
         seen["profiled"] = [each.name for each in profile.function_events if each.name.startswith("synth")]
         seen["callback"] = _call_in_callback(group)
+        seen["after a barrier"] = [_after_a_barrier(group, async_op) for async_op in (False, True)]
+        before = stats()["planned"]
+        tensor = torch.ones(35, dtype=torch.int64)
+        forms = [tensor.as_subclass(Image), functional.AsyncCollectiveTensor(tensor), tensor, tensor]
+        dist.all_reduce(forms[group.rank()], group=group)
+        seen["subclasses"] = [tensor.unique().tolist(), stats()["planned"] - before]
         seen["objects"] = [None] * 4
         dist.all_gather_object(seen["objects"], group.rank() * "x", group)
         with contextlib.suppress(RuntimeError):
@@ -190,6 +199,19 @@ def whole_group(plans):
     return seen
 
 
+class Image(torch.Tensor):
+    pass
+
+
+def _after_a_barrier(group, async_op):
+    """The planned call is held up on its thread."""
+    tensor = torch.ones(35, dtype=torch.int64)
+    queue_of(group.stock)._thread.submit(time.sleep, 0.2)
+    dist.all_reduce(tensor, group=group, async_op=True)
+    _waited(dist.barrier(group, async_op))
+    return tensor.unique().tolist()
+
+
 def _call_in_callback(group):
     """As PowerSGD's hook does."""
 
@@ -201,9 +223,16 @@ def _call_in_callback(group):
 
 
 class Skewed(PointToPoint):
-    """Takes `delay_s` longer, and on rank 2 adds `error` to one element."""
+    """Takes `delay_s` longer, and on rank 2 adds `error` to one element, or fails to connect."""
 
-    delay_s, error = 0.0, 0
+    delay_s, error, connects = 0.0, 0, True
+
+    def connect(self, groups, device):
+        if not self.connects:
+            if groups.rank == 2:
+                raise CommunicationError("too many open files")
+            groups.connect([(0, 1, 2, 3)], device)
+        super().connect(groups, device)
 
     def run(self, request, workspace):
         super().run(request, workspace)
@@ -212,12 +241,12 @@ class Skewed(PointToPoint):
 
 
 @contextlib.contextmanager
-def skewed(stock_s=0.0, plan_s=0.0, error=0):
+def skewed(stock_s=0.0, plan_s=0.0, error=0, connects=True):
     """Trials find stock, or the plan, that much slower than it is."""
     table, stock = dict(engines.ENGINES), trial.Trial._stock
     engines.ENGINES.clear()
     engines.ENGINES["p2p"] = engines.EngineKind(name="p2p", load=lambda: Skewed, target="plan")
-    Skewed.delay_s, Skewed.error = plan_s, error
+    Skewed.delay_s, Skewed.error, Skewed.connects = plan_s, error, connects
     trial.Trial._stock = lambda *a, **k: lambda: (stock(*a, **k)(), time.sleep(stock_s))
     try:
         yield
@@ -243,8 +272,7 @@ def loop(group, done, more=3, before=lambda call: None):
 
 
 def _settled(group):
-    member = group.router.member
-    return bool(member and member.leader.is_settled)
+    return bool(group.router.member and group.router.member.leader.is_settled)
 
 
 def outcome(mode, plans, **settings):
@@ -272,6 +300,8 @@ def choices(folders):
     with skewed(stock_s=0.3, error=1):
         seen["wrong"] = outcome("auto", folders["wrong"])
         seen["wrong and forced"] = outcome("force", folders["wrong"])
+    with skewed(connects=False), mock.patch.object(member, "CONNECTING_S", 0.5):
+        seen["unconnected"] = outcome("force", folders["wrong"])
     seen["scratch"] = outcome("force", folders["wrong"], SYNTH_SCRATCH="16")
     with skewed(stock_s=0.3):
         seen["solved"] = outcome("auto", folders["empty"], solver=True)

@@ -85,6 +85,7 @@ def every_collective_gives_stocks_result_on_a_plan(ranks, folders):
     for seen in (rank["group"] for rank in ranks):
         assert seen["plannable"] == [True] * 42 and seen["counts"] == [42, 0]
         assert seen["premultiplied"] == [[5.0], [1.0], [1.0]] and seen["version"] == 0
+        assert seen["after a barrier"] == [[4], [4]] and seen["subclasses"] == [[4], 1]
         assert seen["callback"] == 16 and seen["objects"] == ["", "x", "xx", "xxx"]
         assert seen["profiled"] == ["synth:allreduce"] and seen["scratch"] > 0 and not seen["lines"]
 
@@ -122,6 +123,7 @@ def any_failure_leaves_the_job_on_stock_with_one_line(ranks, folders):
     for case, phrase in {
         "wrong": "differs from stock's",
         "wrong and forced": "differs from stock's",
+        "unconnected": "making a communicator",
         "scratch": "over SYNTH_SCRATCH",
         "no solver": "the solver is not installed",
         "small machine": "has 3 GPUs",

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -25,7 +26,7 @@ class BackgroundWorker:
         self, store: JobStore, meetings: Meetings, answer: Callable[[int, dict[str, Any]], object]
     ) -> None:
         self._store, self._meetings, self._answer = store, meetings, answer
-        self._stirred = threading.Event()
+        self._stirred, self._stopped = threading.Event(), False
         self.thread = threading.Thread(target=self._work, name="synth-worker", daemon=True)
         self.pause_s = max(HURRIED_POLL_S, store.size / POLLS_PER_S)  # the shortest between polls
 
@@ -33,10 +34,29 @@ class BackgroundWorker:
         """Poll now."""
         self._stirred.set()
 
+    def _say_stopped(self) -> None:
+        if not self._stopped:
+            self._stopped = True
+            self._store.add("stopped", 1)
+
+    def leave(self) -> None:
+        """After the thread has ended. Rank 0 may hold the store, and a poll without it prints a trace."""
+        deadline = time.monotonic() + 5 * max(POLL_S, self.pause_s)
+        with contextlib.suppress(CommunicationError):
+            self._say_stopped()
+            if self._store.rank:
+                return
+            self._store.put("stop", b"1")
+            while self._store.add("stopped", 0) < self._store.size and time.monotonic() < deadline:
+                time.sleep(self.pause_s)
+
     def _work(self) -> None:
         store, number = self._store, 0
         with contextlib.suppress(CommunicationError):  # without the store, the job keeps what it has
             while not store.closed.is_set():
+                if store.has("stop"):
+                    self._say_stopped()
+                    return
                 self._meetings.poll()
                 if store.has(key := f"task/{number}"):
                     store.submit(key, encoded(self._answer(number, json.loads(store.get(key)))))

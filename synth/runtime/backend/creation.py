@@ -10,9 +10,8 @@ from torch.distributed import distributed_c10d as c10d
 
 from synth.runtime.backend import NAME
 from synth.runtime.backend.group import SynthGroup
-from synth.runtime.executor.stock_groups import stock_of
+from synth.runtime.executor.stock_groups import STOCK_BACKENDS, stock_of
 
-_STOCK = {"cpu": "gloo", "cuda": "nccl"}
 _make_stock = c10d._new_process_group_helper
 
 
@@ -25,7 +24,7 @@ def create_group(
     else:
         pairs = (pair.split(":") for pair in asked.split(","))
         backend = ",".join(
-            f"{kind}:{_STOCK.get(kind, name) if name == NAME else name}" for kind, name in pairs
+            f"{kind}:{STOCK_BACKENDS.get(kind, name) if name == NAME else name}" for kind, name in pairs
         )
     stock, _ = _make_stock(
         options.group_size,
@@ -50,7 +49,7 @@ def intercept() -> None:
         group, store = _make_stock(*arguments, **keywords)
         if type(group) is dist.ProcessGroup:
             names = {pair.partition(":")[2] for pair in c10d._world.pg_backend_config[group].split(",")}
-            if names <= set(_STOCK.values()):
+            if names <= set(STOCK_BACKENDS.values()):
                 given = inspect.signature(_make_stock).bind(*arguments, **keywords).arguments
                 stock, group = group, _around(group, given["global_ranks_in_group"])
                 _replace(stock, group)

@@ -18,6 +18,7 @@ from torch._C._distributed_c10d import (
     AllreduceCoalescedOptions,
     AllreduceOptions,
     AllToAllOptions,
+    BarrierOptions,
     BroadcastOptions,
     GatherOptions,
     ReduceOptions,
@@ -232,6 +233,13 @@ class SynthGroup(dist.ProcessGroup):
             return self.router.stock(stock, *arguments)
         sides = (outputs[0], inputs[0] if inputs else None)
         return self._call("scatter", outputs[0], self._size, sides, stock, arguments, None, opts.rootRank)
+
+    def barrier(self, opts: Any = None, timeout: Any = None) -> dist.Work | None:
+        """Like stock's, it also waits for the group's earlier calls."""
+        if not isinstance(opts, BarrierOptions):
+            timeout, opts = opts or timeout, BarrierOptions()
+            opts.timeout = timeout or opts.timeout
+        return self.router.barrier(opts)
 
     _allgather_base, allgather_into_tensor_coalesced = all_gather_single, all_gather_single_coalesced
     _reduce_scatter_base, reduce_scatter_tensor_coalesced = (

@@ -64,6 +64,7 @@ class Leader:
         self._forced, self._solves = settings.mode is Mode.FORCE, has_solver()
         self._watches = self._solves and not self._forced and store.size > 2
         self._pace, self._recheck_s = Pace(time.monotonic()), math.inf
+        self._connected = wanted[0].kind.device.type == "cpu"  # on NCCL, probes need a communicator
         self._slow: list[str] = []  # as for `--slow`
         self._settled = 0  # of the wanted routes, those that have been planned for these links
         self._controller: ControllerProcess | None = None
@@ -155,7 +156,9 @@ class Leader:
     def _inspect(self, how: str) -> None:
         """Have the controller probe links. If they have changed, every route is planned anew."""
         try:
-            found = self._checked(self._ask(do=how))
+            if not self._connected and (fault := self._command(do="connect")):
+                raise InputError(f"links cannot be probed: {fault}")
+            self._connected, found = True, self._checked(self._ask(do=how))
         except InputError as error:
             self._watches = False
             self._warn(f"calls that have no plan stay on stock: {error}")

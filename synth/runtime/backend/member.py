@@ -1,9 +1,14 @@
 """One rank's side of planning under the backend: it gets plans ready, tries them, and changes routes."""
 
+import itertools
+import json
 import math
 import socket
 import threading
 import time
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -18,16 +23,17 @@ from synth.runtime.backend.leader import Leader
 from synth.runtime.backend.routes import Route
 from synth.runtime.backend.settings import Settings
 from synth.runtime.backend.tally import Tally, Times, Use, warn_once
-from synth.runtime.backend.trial import Trial
+from synth.runtime.backend.trial import Trial, Verdict
 from synth.runtime.engines import engine_for
-from synth.runtime.errors import communicating, first_line
+from synth.runtime.errors import CommunicationError, communicating, first_line
 from synth.runtime.executor.call_queue import is_capturing, queue_of
 from synth.runtime.executor.engine import Engine
-from synth.runtime.executor.stock_groups import StockGroups, timeout_of
+from synth.runtime.executor.stock_groups import Members, StockGroups, timeout_of
 from synth.runtime.executor.transport import GroupTransport
 from synth.runtime.lowering.plans import read_plan
 
 SHUTDOWN_S = 5.0
+CONNECTING_S = 60.0  # for ranks that have just met
 
 
 class _Proposal(NamedTuple):
@@ -42,9 +48,12 @@ class Member(Participant):
     def __init__(self, stock: dist.ProcessGroup, settings: Settings, tally: Tally, first: Route) -> None:
         store = JobStore(stock.get_group_store(), stock.rank(), stock.size())
         super().__init__(store, timeout_of(stock).total_seconds())
-        self.groups, self._queue, self._tally = StockGroups(stock), queue_of(stock), tally
+        self.groups = StockGroups(stock, timedelta(seconds=min(CONNECTING_S, self._timeout_s / 4)))
+        self._queue, self._tally = queue_of(stock), tally
         self._device, self._gpu = first.kind.device, _physical_index(first.kind.device)
-        self.on_gpu, self._wanted = self._device.type == "cuda", [first]
+        self._wanted = [first]
+        self._unconnected: str | None = None  # why the ranks' communicators may differ
+        self._used_on_gpu: list[Engine] = []  # a CUDA graph may point into one that no route has any longer
         self._ready: dict[int, _Proposal] = {}  # the latest that passed, by its number
         self.leader: Leader | None = None
         self.threads = [self._worker.thread]
@@ -52,7 +61,7 @@ class Member(Participant):
             ranks = dist.get_process_group_ranks(stock)
             self.leader = Leader(store, self.meetings, self._wanted, settings, ranks, self._timeout_s)
             self.threads.append(self.leader.thread)
-        self._deserted = False
+        self._deserted, self._votes = False, itertools.count()
         for thread in self.threads:
             thread.start()
 
@@ -90,6 +99,8 @@ class Member(Participant):
         self._tally.spent_s += time.monotonic() - started
 
     def _obey(self, command: Command) -> bytes:
+        if command["do"] == "connect":
+            return encoded(self._connect(partial(self.groups.for_messages, self._device), ()))
         if command["do"] == "probe":
             self._tally.surveys += 1
             transport = GroupTransport(self.groups.for_messages(self._device), timed=True)
@@ -99,6 +110,8 @@ class Member(Participant):
             route.engine, route.use, route.awaited = None, None, False
             return encoded(None)
         engine, name, digest = self._ready.pop(command["proposal"])
+        if fault := self._connect(partial(engine.connect, self.groups, route.kind.device), engine.subgroups):
+            return encoded([False, Verdict(fault)])
         verdict = Trial(self.groups, route.kind, engine).verdict(
             command["timed"], command["max_scratch_bytes"]
         )
@@ -117,7 +130,25 @@ class Member(Participant):
             )
             route.engine, route.use, route.awaited = engine, use, False
             self._tally.uses.append(use)
+            self._used_on_gpu += [engine] * (self._device.type == "cuda")
         return encoded([kept, verdict])
+
+    def _connect(self, connect: Callable[[], object], subgroups: Sequence[Members]) -> str | None:
+        """Why the ranks have not connected, which is the same on all. After a failure they try no more."""
+        fits = self.groups.has_memory_for(subgroups, self._device)
+        if fault := self._unconnected or self._agreed(None if fits else "no memory left for communicators"):
+            return fault
+        try:
+            connect()
+        except CommunicationError as error:
+            fault = first_line(error)
+        self._unconnected = self._agreed(fault)
+        return self._unconnected
+
+    def _agreed(self, fault: str | None) -> str | None:
+        """That of the first rank that has one."""
+        faults = self.store.exchange(f"fault/{next(self._votes)}", encoded(fault), self._timeout_s)
+        return next((f"rank {k}: {why}" for k, why in enumerate(map(json.loads, faults)) if why), None)
 
     def _do(self, number: int, task: dict[str, Any]) -> object:
         if task["do"] == "locate":
@@ -144,6 +175,7 @@ class Member(Participant):
         for thread in self.threads:
             if thread is not threading.current_thread():
                 thread.join(SHUTDOWN_S)
+        self._worker.leave()
 
 
 def _physical_index(device: torch.device) -> int | None:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
 from synth.model.collective import Demand
 from synth.model.errors import InputError
@@ -17,13 +18,13 @@ from synth.runtime.backend.member import Member
 from synth.runtime.backend.routes import Kind, Route, run
 from synth.runtime.backend.settings import Mode, Settings
 from synth.runtime.backend.tally import Tally, warn_once
-from synth.runtime.backend.trial import CARRIERS
 from synth.runtime.bench.config import DTYPES
 from synth.runtime.errors import CommunicationError
 from synth.runtime.executor.call_queue import is_capturing, queue_of
 from synth.runtime.executor.engine import Engine
 from synth.runtime.executor.request import Operand, Request
 from synth.runtime.executor.stock_groups import device_types_of
+from synth.runtime.staged.library import CARRIERS
 
 HOT_CALLS = 8  # of one kind, before it is worth a plan. A trial costs about as many.
 
@@ -31,7 +32,7 @@ _Op = dist.ReduceOp.RedOpType
 _REDUCTIONS = {_Op.SUM: "sum", _Op.AVG: "avg", _Op.MIN: "min", _Op.MAX: "max", _Op.PRODUCT: "product"}
 _REDUCTIONS[_Op.PREMUL_SUM] = "avg"  # which costs the same, and so is tried in its place
 _REDUCED = {getattr(torch, name) for name in DTYPES}
-_PLAIN = (torch.Tensor, torch.nn.Parameter)  # a subclass may hold no data, or see to the call itself
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 _is_deterministic = torch._C._get_deterministic_algorithms
 
 
@@ -43,6 +44,8 @@ class Router:
         self._forced = bool(settings and settings.mode is Mode.FORCE)
         self._hot = 1 if self._forced else HOT_CALLS
         self._routes: dict[tuple[Any, ...], Route | None] = {}
+        # A group of both NCCL and gloo plans for the GPUs alone, so that it has one machine and one order.
+        self._on_gpu = "cuda" in device_types_of(stock) and torch.cuda.is_available()
         self.member: Member | None = None
         self.paused = settings is None  # also while NCCL gathers calls into one launch
         # NCCL runs a group's asynchronous calls in order, so each side must follow the other's latest.
@@ -53,7 +56,9 @@ class Router:
         self, collective: str, tensor: torch.Tensor, parts: int = 1, op: Any = None, root: int | None = None
     ) -> Route | None:
         """The call's route if that has a plan. `parts` times the `tensor` make the whole buffer."""
-        if self.paused or type(tensor) not in _PLAIN or tensor.layout is not torch.strided:
+        if self.paused or not (type(tensor) in _PLAIN or _holds_data(tensor)):
+            return None
+        if tensor.layout is not torch.strided:
             return None
         key = (collective, (tensor.nbytes * parts).bit_length(), tensor.dtype, tensor.device, op, root)
         try:
@@ -86,7 +91,7 @@ class Router:
             )
         if not (suits and tensor.numel() and tensor.device.type in device_types_of(self._stock)):
             return None
-        if not 0 <= (root or 0) < ranks:
+        if tensor.is_cuda != self._on_gpu or not 0 <= (root or 0) < ranks:
             return None
         demand = Demand.named(collective, ranks, root)
         return Route(Kind(demand, reduction, dtype, tensor.device, tensor.nbytes * parts))
@@ -141,14 +146,12 @@ class Router:
     def stock(self, call: Callable[..., Any], *arguments: Any) -> Any:
         """Make the call as it is. Its last argument is its options."""
         self._tally.stock += 1
-        if self.member is None or not self.member.on_gpu:
+        if self.member is None or not self._on_gpu or _is_on_cpu(arguments) or is_capturing():
             return call(*arguments)
         device, self._planned_on = self._planned_on, None
-        if self.paused or is_capturing():
-            return call(*arguments)
         if device is None:
             work = call(*arguments)
-        elif arguments[-1].asyncOp:
+        elif arguments[-1].asyncOp and not self.paused:  # a coalesced launch has only one stream
             stream = self._queue.stream(device)
             stream.wait_stream(torch.cuda.current_stream(device))
             with torch.cuda.stream(stream):  # NCCL's own stream waits for this one, and the program's goes on
@@ -156,8 +159,14 @@ class Router:
         else:
             torch.cuda.current_stream(device).wait_stream(self._queue.stream(device))
             work = call(*arguments)
-        self._stock_work = work if self._tally.uses else None
+        self._stock_work = work if self._tally.uses and not self.paused else self._stock_work
         return work
+
+    def barrier(self, options: Any) -> dist.Work | None:
+        """Planned calls on CPUs run on a thread that stock knows nothing of."""
+        if not options.asyncOp:
+            self._queue.drain()
+        return self._queue.followed_by(self.stock(self._stock.barrier, options), Running)
 
     def close(self, abort: bool) -> None:
         """Stop planning and, unless the group is aborted, let the calls in flight end."""
@@ -190,8 +199,24 @@ def _request(route: Route, engine: Engine, output: Any, input: Any) -> Request:
     )
 
 
-def _unwatched(operand: Operand) -> Operand:
-    """Stock writes without raising a tensor's version, which autograd checks."""
-    if isinstance(operand, list):
-        return [tensor.data for tensor in operand]
-    return operand if operand is None else operand.data  # type: ignore[union-attr]
+def _holds_data(tensor: torch.Tensor) -> bool:
+    """Whether stock would treat the subclass as a plain tensor, which another rank may give in its place."""
+    return isinstance(tensor, AsyncCollectiveTensor) or not tensor._python_dispatch
+
+
+def _is_on_cpu(operand: Any) -> bool:
+    """Of a call's arguments, or any of them."""
+    if isinstance(operand, torch.Tensor):
+        return operand.is_cpu
+    return isinstance(operand, list | tuple) and any(map(_is_on_cpu, operand[:2]))
+
+
+def _unwatched(operand: Any) -> Operand:
+    """Plain tensors. Stock writes without raising a tensor's version, which autograd checks."""
+    if type(operand) in _PLAIN:
+        return operand.data
+    if isinstance(operand, AsyncCollectiveTensor):
+        return _unwatched(operand.trigger_wait())
+    if isinstance(operand, torch.Tensor):
+        return (operand.as_subclass(torch.Tensor) if _holds_data(operand) else operand).data
+    return operand and list(map(_unwatched, operand))

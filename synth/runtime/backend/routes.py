@@ -47,10 +47,15 @@ class Route:
     awaited: bool = False  # the ranks are waiting to hear of its plan
 
 
+def scales_first(call: Kind | Request) -> bool:
+    """Whether it is an average whose sum overflows easily, and which NCCL therefore divides beforehand."""
+    return call.reduction == "avg" and call.dtype is torch.float16 and call.device.type == "cuda"
+
+
 def run(engine: Engine, request: Request, factor: Factor | None, workspace: Workspace) -> None:
     """With a `factor`, it is a premultiplied sum. An average never asks the host about the data."""
-    if request.reduction == "avg" and request.dtype is torch.float16 and request.device.type == "cuda":
-        factor = 1 / request.plan.demand.ranks  # as NCCL does, since such a sum overflows easily
+    if factor is None and scales_first(request):
+        factor = 1 / request.plan.demand.ranks
     if factor is not None:
         in_place = request.plan.demand.collective.name == "allreduce"
         scaled = [tensor.mul_(factor) if in_place else tensor * factor for tensor in request.inputs]

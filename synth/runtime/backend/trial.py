@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from synth.model.units import format_size
-from synth.runtime.backend.routes import Kind, run
+from synth.runtime.backend.routes import Kind, run, scales_first
 from synth.runtime.backend.tally import Times
 from synth.runtime.bench import reference
 from synth.runtime.executor.call_queue import CallQueue
@@ -17,13 +17,13 @@ from synth.runtime.executor.engine import Engine
 from synth.runtime.executor.request import Request
 from synth.runtime.executor.stock_groups import StockGroups
 from synth.runtime.lowering.operations import buffer_parts
+from synth.runtime.staged.library import CARRIERS
 
 MIN_GAIN = 1.05  # in each round that counts as won
 ROUNDS, MAX_LOST_ROUNDS = 7, 1  # two equal calls would pass once in 16 trials if there were no margin
 CLEAR_GAIN, CLEAR_AFTER_S = 2.0, 0.1  # a scheduler's noise does not make such a difference for so long
 BATCH_S, MAX_BATCH = 1e-3, 16  # short calls are timed in a row, as a job makes them
 PATTERN_ELEMENTS = 1_000_003  # a prime, so that no two chunks of a buffer hold the same
-CARRIERS = {1: torch.uint8, 2: torch.float16, 4: torch.int32, 8: torch.int64}  # for calls that only move data
 
 
 class Verdict(NamedTuple):
@@ -35,7 +35,7 @@ class Verdict(NamedTuple):
 
 
 class Trial:
-    """All ranks make it at the same point. The plan runs as the job's calls would, from a queue."""
+    """All ranks make it at one point, with a connected engine. The plan runs from a queue, as calls do."""
 
     def __init__(self, groups: StockGroups, kind: Kind, engine: Engine) -> None:
         self._groups, self._kind, self._engine, self._queue = groups, kind, engine, CallQueue()
@@ -49,10 +49,11 @@ class Trial:
             short = True
         if self._most(short)[0]:
             return Verdict("a rank has no memory left for its trial")
-        self._engine.connect(self._groups, self._kind.device)
-        self._stock(exact=True)()
+        # Scaling first rounds otherwise than the reference, which divides last.
+        checked = "sum" if scales_first(self._kind) else self._kind.reduction
+        self._stock(checked, exact=True)()
         self._output.copy_(self._given if self._in_place else self._expected == 0)
-        self._planned()
+        self._planned(checked)
         differs = not torch.equal(self._output, self._expected)
         wrong, scratch_bytes = self._most(differs, self._queue.workspace.size_bytes)
         if wrong:
@@ -79,22 +80,23 @@ class Trial:
         # A rank that ran out of memory half-way through the call would leave the others waiting.
         torch.empty(2 * size_bytes, dtype=torch.uint8, device=device)
 
-    def _stock(self, exact: bool = False) -> reference.Action:
-        demand, op, whole = self._kind.demand, self._kind.reduction or "sum", self._groups.whole
+    def _stock(self, reduction: str | None, exact: bool = False) -> reference.Action:
+        demand, op, whole = self._kind.demand, reduction or "sum", self._groups.whole
         return reference.torch_collective(
             demand, self._expected, self._given, op, whole, native_average=not exact
         )
 
-    def _planned(self) -> None:
+    def _planned(self, reduction: str | None) -> None:
         input = self._output if self._in_place else self._given
-        request = Request.of(self._engine.part, self._output, input, self._kind.reduction or "sum")
+        request = Request.of(self._engine.part, self._output, input, reduction or "sum")
         self._queue.submit(partial(run, self._engine, request, None), [request], False)
 
     def _race(self) -> Verdict:
         """The two take turns, until the plan has lost too often or is clearly ahead."""
-        stock, rounds, batch = self._stock(), list[Times](), 1
+        stock, planned = self._stock(self._kind.reduction), partial(self._planned, self._kind.reduction)
+        rounds, batch = list[Times](), 1
         while True:
-            rounds.append(Times(*self._most(self._time_s(stock, batch), self._time_s(self._planned, batch))))
+            rounds.append(Times(*self._most(self._time_s(stock, batch), self._time_s(planned, batch))))
             gains = [each.stock_s / each.plan_s for each in rounds]
             long_enough = sum(map(sum, rounds)) > CLEAR_AFTER_S
             lost = sum(gain < MIN_GAIN for gain in gains) > MAX_LOST_ROUNDS

@@ -13,7 +13,7 @@ from synth.runtime.executor.call import Workspace
 from synth.runtime.executor.request import Request
 from synth.runtime.executor.work import THREAD_NAME, Work, refuse_in_callback
 
-Execution = Callable[[Workspace], None]  # moves the data of one call
+Execution = Callable[[Workspace], object]  # moves the data of one call
 
 
 class CallQueue:
@@ -44,6 +44,14 @@ class CallQueue:
         refuse_in_callback()
         if self._latest is not None:
             self._latest.result()
+
+    def followed_by(self, work: dist.Work, handle: type[Work]) -> dist.Work:
+        """A handle that ends after both `work` and the calls now on the thread."""
+        if self._latest is None or self._latest.done():
+            return work
+        both = handle(future := torch.futures.Future())
+        self._latest = self._thread.submit(self._fulfil, future, lambda _: work.wait(), [])
+        return both
 
     def stream(self, device: torch.device) -> torch.cuda.Stream:
         """The one on which the calls for that GPU run."""

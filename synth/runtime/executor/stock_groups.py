@@ -10,8 +10,9 @@ import torch.distributed as dist
 from synth.model.errors import InputError
 from synth.runtime.errors import communicating
 
-MAX_SUBGROUPS = 16  # for one rank of one group. Each costs NCCL some hundred MB of GPU memory.
-_BACKENDS = {"cpu": "gloo", "cuda": "nccl"}  # gloo has no send or receive for CUDA tensors
+MAX_SUBGROUPS = 16  # for one rank of one group
+SUBGROUP_BYTES = 2**30  # free on the GPU for each new one. NCCL takes some hundred MB, outside torch's pool
+STOCK_BACKENDS = {"cpu": "gloo", "cuda": "nccl"}  # gloo has no send or receive for CUDA tensors
 
 Members = tuple[int, ...]  # ranks of the whole group, in the subgroup's order
 
@@ -35,7 +36,7 @@ def device_types_of(group: dist.ProcessGroup) -> list[str]:
     present = {device.type for device in group._device_types}
     return [
         kind
-        for kind, name in _BACKENDS.items()
+        for kind, name in STOCK_BACKENDS.items()
         if kind in present and group._get_backend(torch.device(kind)).name() in (name, "fake")
     ]
 
@@ -46,10 +47,13 @@ class StockGroups:
     A subgroup is a plain `ProcessGroup` that torch's registry does not know, so call its own methods. Only
     its members take part in making it. On gloo an engine may run on a thread beside the program's own
     collectives, and on NCCL its messages could meet the program's, so it never uses `whole` itself.
+
+    Ranks that are known to connect together can give a short `patience`, for which gloo waits for a member.
     """
 
-    def __init__(self, whole: dist.ProcessGroup) -> None:
-        self.whole, self.rank, self.size = whole, whole.rank(), whole.size()
+    def __init__(self, whole: dist.ProcessGroup, patience: timedelta | None = None) -> None:
+        self.whole, self.rank, self.size, self._patience = whole, whole.rank(), whole.size(), patience
+        self._streams: dict[torch.device, list[torch.cuda.Stream]] = {}
         self._subgroups: dict[tuple[Members, str], dist.ProcessGroup] = {}
 
     def __len__(self) -> int:
@@ -63,6 +67,19 @@ class StockGroups:
         count = len(self._subgroups.keys() | {(members, device_type) for members in wanted})
         if count > MAX_SUBGROUPS:
             raise InputError(f"the plans need {count} communicators, and the limit is {MAX_SUBGROUPS}")
+
+    def has_memory_for(self, wanted: Iterable[Members], device: torch.device) -> bool:
+        """For these and the one for messages. If NCCL runs out on one rank, the others wait without end."""
+        if device.type != "cuda":
+            return True
+        new = {(members, "cuda") for members in (*wanted, tuple(range(self.size)))} - self._subgroups.keys()
+        return torch.cuda.mem_get_info(device)[0] >= len(new) * SUBGROUP_BYTES
+
+    def streams(self, device: torch.device, count: int) -> list[torch.cuda.Stream]:
+        """Engines share them, since torch hands out its 32 in turn, to the program too. CPUs have none."""
+        streams = self._streams.setdefault(device, [])
+        streams += [torch.cuda.Stream(device) for _ in range(len(streams), count * (device.type == "cuda"))]
+        return streams[:count]
 
     def connect(self, wanted: Iterable[Members], device: torch.device) -> dict[Members, dist.ProcessGroup]:
         """The subgroups that this rank is in. All their members ask at the same point.
@@ -100,7 +117,9 @@ class StockGroups:
         if parent.name() == "fake":
             kind, backend = kinds.CUSTOM, type(parent)._create_internal(rank, size)
         elif device.type == "cpu":
-            kind, backend = kinds.GLOO, dist.ProcessGroupGloo(store, rank, size, timeout_of(self.whole))
+            timeout = timeout_of(self.whole)
+            kind, backend = kinds.GLOO, dist.ProcessGroupGloo(store, rank, size, self._patience or timeout)
+            backend.set_timeout(timeout)
         else:
             options = dist.ProcessGroupNCCL.Options()
             options._timeout, options.group_name = timeout_of(self.whole), name

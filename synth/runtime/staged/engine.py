@@ -84,7 +84,7 @@ class StagedEngine(Engine):
             places = (
                 known.places if known else {k: _places(each, device) for k, each in self._programs.items()}
             )
-            streams = [torch.cuda.Stream(device) for _ in range(MOST_STREAMS * (device.type == "cuda"))]
+            streams = groups.streams(device, MOST_STREAMS)
             self._connections[device] = _Connection(groups, subgroups, places, streams)
             self._prepared.cache_clear()
 

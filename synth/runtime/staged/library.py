@@ -32,7 +32,7 @@ _OPTIONS = {
 }
 _NATIVE = {torch.int8, torch.uint8, torch.int32, torch.int64}
 _NATIVE |= {torch.float16, torch.bfloat16, torch.float32, torch.float64}
-_BY_SIZE = {1: torch.uint8, 2: torch.float16, 4: torch.int32}
+CARRIERS = {1: torch.uint8, 2: torch.float16, 4: torch.int32, 8: torch.int64}  # for calls that only move data
 
 
 def carrier_of(dtype: torch.dtype, reduction: str | None) -> torch.dtype | None:
@@ -40,7 +40,7 @@ def carrier_of(dtype: torch.dtype, reduction: str | None) -> torch.dtype | None:
     if dtype in _NATIVE:
         return dtype
     if reduction is None:
-        return _BY_SIZE.get(dtype.itemsize, torch.int64)
+        return CARRIERS.get(dtype.itemsize, torch.int64)
     return dtype.to_real() if dtype.is_complex and reduction in ("sum", "avg") else None
 
 
