@@ -67,6 +67,8 @@ class Staging:
             # The program leaves the network between the hosts out, so the loads are taken from a schedule.
             fine = PairLoads.of(self._shares.schedule(self._shares.in_chunks(MAX_SHARD_CHUNKS)))
             self.share = bound.time_s(1) / fine.time_s(router, topology)
+            if not self.share:
+                raise NotApplicableError("it needs rails on which every host reaches every other")
         else:
             raise NotApplicableError("it serves alltoall on up to 1,024 GPUs, and neither gather nor scatter")
         if (most := _incast(rails)) and self._senders() > most:

@@ -39,6 +39,9 @@ class Gpu:
     def connect(self, wanted, device):
         return {members: Communicator(self, members) for members in wanted}
 
+    def streams(self, device, count):
+        return []
+
     def launch(self, members, calls):
         self.kernels.append((members, calls))
         self.log.append(("launches", self.current, number := len(self.kernels)))

@@ -219,3 +219,9 @@ def test_stages_that_break_an_incast_limit_give_way_to_the_other_methods(tmp_pat
 def test_a_time_limit_that_has_passed_still_gives_whole_stages():
     machine = {"nodes": 17, "fail": "n0.nic1", "target": "plan"}
     assert share(synth.solve("dgx-h100", "allreduce", time_limit=1e-3, **machine)) > 0.8
+
+
+def test_an_alltoall_is_not_staged_on_a_rail_whose_ends_have_no_route():
+    links = [{"from": "b", "to": end, "bandwidth": "10GB/s"} for end in "ac"]
+    path = topology_from_document({"gpus": ["b", "a", "c"], "links": links})
+    assert synth.solve(path, "alltoall", target="plan").method != "staged"
