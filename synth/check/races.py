@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-_CLOCK_CELLS = 50_000_000  # bounds the memory of one sweep
+_SWEEP_BITS = 1_600_000_000  # bounds the memory of one sweep
 
 
 class Race(NamedTuple):
@@ -64,25 +64,33 @@ class History:
             self._doubts.setdefault((earlier, later), place)
 
     def races(self) -> Iterator[Race]:
-        """Sweep vector clocks over the history, for as many doubted threads at a time as memory allows."""
-        threads = sorted({self.thread[earlier] for earlier, _ in self._doubts})
-        width = max(1, _CLOCK_CELLS // max(len(self.thread), 1))
-        for start in range(0, len(threads), width):
-            yield from self._sweep({thread: k for k, thread in enumerate(threads[start : start + width])})
+        """Find the doubted events that each event follows, for as many at a time as memory allows."""
+        doubted = sorted({earlier for earlier, _ in self._doubts})
+        if not doubted:
+            return
+        last_effect = {cause: event for event, causes in self.causes.items() for cause in causes}
+        ends = np.bincount(np.fromiter(last_effect.values(), dtype=np.int64), minlength=len(self.thread))
+        starts = np.bincount(np.fromiter(last_effect, dtype=np.int64), minlength=len(self.thread))
+        width = max(1, _SWEEP_BITS // (len(self._seen) + int((starts - ends).cumsum().max())))
+        for start in range(0, len(doubted), width):
+            bit = {event: k for k, event in enumerate(doubted[start : start + width])}
+            yield from self._sweep(bit, last_effect)
 
-    def _sweep(self, column: dict[int, int]) -> Iterator[Race]:
-        clocks = np.full(
-            (len(self.thread) + 1, len(column)), -1, dtype=np.int32
-        )  # the last row is "no event"
-        latest = [-1] * len(self._seen)
-        for event, thread in enumerate(self.thread):
-            clock = clocks[event]
-            clock[:] = clocks[latest[thread]]
+    def _sweep(self, bit: dict[int, int], last_effect: dict[int, int]) -> Iterator[Race]:
+        """A set is an integer's bits. Each thread has one, and so has an event until its last effect."""
+        of_thread, of_event, asked = [0] * len(self._seen), dict[int, int](), defaultdict(list)
+        for earlier, later in self._doubts:
+            if earlier in bit:
+                asked[later].append(earlier)
+        for event in range(min(bit), max(asked) + 1):
+            past = of_thread[thread := self.thread[event]]
             for cause in self.causes.get(event, ()):
-                np.maximum(clock, clocks[cause], out=clock)
-            if thread in column:
-                clock[column[thread]] = event
-            latest[thread] = event
-        for (earlier, later), place in self._doubts.items():
-            if self.thread[earlier] in column and clocks[later, column[self.thread[earlier]]] < earlier:
-                yield Race(earlier, later, place)
+                past |= of_event.pop(cause, 0) if last_effect[cause] == event else of_event.get(cause, 0)
+            if event in bit:
+                past |= 1 << bit[event]
+            if event in last_effect:
+                of_event[event] = past
+            of_thread[thread] = past
+            for earlier in asked.get(event, ()):
+                if not past >> bit[earlier] & 1:
+                    yield Race(earlier, event, self._doubts[earlier, event])
