@@ -4,6 +4,7 @@ import logging
 import math
 
 from synth.emit.lowering.channels import ChannelPolicy
+from synth.model.group_stages import GroupStages
 from synth.model.pair_loads import PairLoads
 from synth.model.units import format_size
 from synth.solvers.params import ACCEPTABLE_SHARE, BANDWIDTH_SIZE_BYTES
@@ -64,10 +65,13 @@ class RepairTuning:
 
     def _new(self) -> Scored | None:
         evaluator, size_bytes = self._evaluator, self._size_bytes
+        afresh, initial = StagedTuning(self._seeds, evaluator, size_bytes), evaluator.problem.initial
+        was_staged = initial and isinstance(initial.plan.schedules[-1].schedule.staged, GroupStages)
+        if was_staged and afresh.staged and afresh.staged.proposal.meets_aim:  # it keeps the connections too
+            return afresh.staged
         seed = next(self._seeds[Goal.WARM_START], None)
         warm, good = self._warm_start(seed) if seed else (None, False)
         bound_s = evaluator.bound.certificate.time_s(size_bytes)
-        afresh = StagedTuning(self._seeds, evaluator, size_bytes)
         if warm and (good or (evaluator.deadline.passed() and warm.prediction.link_time_s < _POOR * bound_s)):
             fresh = afresh.staged  # which takes next to no time
         else:
