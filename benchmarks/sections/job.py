@@ -29,7 +29,7 @@ WIDTH, LAYERS, STEPS = 256, 2, 5
 LAYER_BYTES = 4 * WIDTH**2
 CALLS = {"allgather": 2, "reducescatter": 1}  # of each layer in a step
 
-Times = dict[str, float]  # seconds of a step, and of its collectives alone
+Times = dict[str, float]  # seconds of a step, of its collectives alone, and until the job settled
 
 
 def tables(options: Options) -> Iterator[Table]:
@@ -59,6 +59,7 @@ def tables(options: Options) -> Iterator[Table]:
                 f"{ring['step']:.2f}",
                 f"{ours['step']:.2f}",
                 f"{ring['step'] / ours['step']:.2f}x",
+                f"{ours['settling']:.0f}",
             ]
         )
     yield Table(
@@ -71,6 +72,7 @@ def tables(options: Options) -> Iterator[Table]:
             "Step on rings, s",
             "On the backend",
             "Speed-up",
+            "Settled after, s",
         ],
         rows=rows,
     )
@@ -88,7 +90,7 @@ def _measured(machine: Topology, on_rings: bool, from_start: bool = False) -> li
         links = [k for k, ends in enumerate(names) if ends == set(NIC)]
         cut = [network.rate_change(k, FACTOR * machine.links[k].bytes_per_s) for k in links]
         job = functools.partial(_job, path, on_rings, cut, from_start)
-        return run_ranks(job, machine.gpus, "gloo", MOST_S, network.enter_rank)[0]
+        return run_ranks(job, machine.gpus, "gloo", 2 * MOST_S, network.enter_rank)[0]
 
 
 def _job(
@@ -134,11 +136,12 @@ def _job(
             planned = (
                 is_first and steps > 8 // LAYERS and is_idle(group) and bool(stats()["slow_links"]) == is_cut
             )
-            settled[0] = is_first and (on_rings or planned or time.monotonic() > started + MOST_S / 3)
+            settled[0] = is_first and (on_rings or planned)
             dist.broadcast(settled, 0)
+            if (settling_s := time.monotonic() - started) > MOST_S:
+                raise TimeoutError("the backend did not settle")
         rounds = range(2 if on_rings and is_cut else STEPS)
-        found.append(
-            {work.__name__: statistics.median(seconds(work) for _ in rounds) for work in (step, calls)}
-        )
+        times = {work.__name__: statistics.median(seconds(work) for _ in rounds) for work in (step, calls)}
+        found.append(times | {"settling": settling_s})
     dist.destroy_process_group(group)
     return found
