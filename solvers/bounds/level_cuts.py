@@ -60,9 +60,10 @@ def level_latency_s(certificate: Certificate, size_bytes: int) -> float:
     In an allreduce by trees, a sum leaves all groups but one, and the result then enters another.
     """
     topology, demand, best = certificate.topology, certificate.demand, 0.0
+    levels = Levels.of(topology)
     for inward in (True, False):
         graph = _Graph(topology, np.ones(len(topology.links), dtype=bool), inward)
-        for group in Levels.of(topology).groups:
+        for group in levels.groups:
             rate, latency_s = graph.rates(group), graph.latencies_s(group)
             if len(rate) > 1 and rate.all():
                 size = size_bytes * _crossing(group[: demand.ranks], demand, inward)
@@ -82,9 +83,7 @@ class _Graph:
     def narrowest(self, group: Ints) -> Ints:
         """The groups share no vertex, so one max-flow from outside them into all GPUs cuts each."""
         topology, inside = self._topology, group[self._head] != NONE
-        members, width = topology.link_resources, topology.capacity[: len(topology.links)].copy()
-        np.minimum.at(width, members.row, topology.capacity[members.column])
-        source, sink = len(group), len(group) + 1
+        source, sink, width = len(group), len(group) + 1, topology.link_width
         tail = np.where(group[self._tail] == group[self._head], self._tail, source)
         head = np.where(self._head < topology.gpus, sink, self._head)
         near = sink_side(tail[inside], head[inside], width[self._links[inside]], source, sink)[:source]

@@ -12,6 +12,7 @@ import numpy as np
 
 from synth.model.arrays import Floats, Sparse
 from synth.model.collective import Phase
+from synth.model.targets import PLAN_BLOCKS
 from synth.solvers.params import (
     ACCEPTABLE_SHARE,
     CLOSE_TO_BOUND,
@@ -42,7 +43,7 @@ log = logging.getLogger(__name__)
 _BLOCK_HEADROOM = 1.25  # thread blocks are whole, and cannot be shared out among peers exactly
 _STEP_ROOM = 0.95  # the part of a GPU's XML elements that is left for steps that move data
 _SPARE_DEGREE = 1.6  # a GPU is allowed so many times the mean number of steps, or all trees would be chains
-_PLAN_BLOCKS, _PLAN_PIECES = 216, 1024  # of a GPU, and of the buffer
+_PLAN_PIECES = 1024  # of the buffer
 _LEAST_PIECE_BYTES = 2**18  # a message's flags cost a thread block about as much as so many bytes
 _ROUNDED = 0.995  # the share of the fractional routing at which rounding stops
 _HOPELESS = 0.8  # and that of largest remainders, from which local search will not get there
@@ -175,7 +176,7 @@ def _pipeline(instance: Instance, quotient: Quotient, size_bytes: int, count: in
     # A link waits for a hop before its first message, and for another after its last.
     margins = np.minimum(2 * crowd * small * _longest_on_rows(quotient), bound / 2)
     connection_s = np.mean([times.connection_s(phase is Phase.REDUCE) for phase in quotient.phases])
-    on_blocks = _BLOCK_HEADROOM * connection_s / unit_s / min(target.resident_blocks, _PLAN_BLOCKS)
+    on_blocks = _BLOCK_HEADROOM * connection_s / unit_s / min(target.resident_blocks, PLAN_BLOCKS)
     gpus = _at_ends(quotient, max(on_blocks, bound / _most_steps(instance)) / small / quotient.copies[0])
     return Pipeline(
         quotient=quotient.with_usage(quotient.usage.transposed().stack(gpus).transposed()),

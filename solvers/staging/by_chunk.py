@@ -20,9 +20,7 @@ def chunk_by_chunk(schedule: Schedule) -> Schedule:
     staged, table, starts = schedule.staged, schedule.table, np.cumsum([0, *schedule.shares])
     assert isinstance(staged, GroupStages)
     first, layout = ranges(table.first, table.chunks), staged.layout
-    table = replace(
-        table.take(np.arange(len(table)).repeat(table.chunks)), first=first, chunks=np.ones_like(first)
-    )
+    table = replace(table.repeated(table.chunks), first=first, chunks=np.ones_like(first))
     place = np.argsort(ranges(starts[layout.owner] + layout.first, layout.chunks))[
         starts[table.owner] + first
     ]

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from synth.model.arrays import Bools, Ints, cumcount, join
+from synth.model.arrays import Bools, Ints, cumcount, join, sums_before
 from synth.model.group_stages import Blocks, Members, Stage
 
 
@@ -80,7 +80,7 @@ def core_stages(
         turns *= willing | (np.bincount(parent, willing)[parent] == 0)
         count, turns = np.bincount(parent)[parent[each]], turns // np.gcd.reduce(turns)
         size = np.subtract(*(_dealt(end[segment], parent, turns, each) for end in (stop, start)))
-        first = start[segment] + (before := size.cumsum() - size) - before[np.searchsorted(segment, segment)]
+        first = start[segment] + sums_before(segment, size)
         shared, number = count > 1, np.cumsum(np.bincount(segment) > 1)[segment] - 1
         sent = shared & (size > 0)
         if sent.any():
@@ -99,11 +99,7 @@ def core_stages(
 
 def _dealt(chunks: Ints, parent: Ints, turns: Ints, child: Ints) -> Ints:
     """How many of the first `chunks` each `child` gets, if those of a parent are dealt one at each turn."""
-    before = turns.cumsum() - turns
-    before, total = (
-        (before - before[np.searchsorted(parent, parent)])[child],
-        np.bincount(parent, turns).astype(np.int64),
-    )
+    before, total = sums_before(parent, turns)[child], np.bincount(parent, turns).astype(np.int64)
     laps, rest = np.divmod(chunks, total[parent[child]])
     return laps * turns[child] + np.clip(rest - before, 0, turns[child])
 

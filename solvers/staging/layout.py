@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from synth.model.arrays import Ints, cumcount
+from synth.model.arrays import Ints, cumcount, sums_before
 from synth.model.collective import NONE
 from synth.model.group_stages import Layout, Stage
 from synth.solvers.baselines.cluster import NotApplicableError
@@ -26,8 +26,8 @@ def place(classes: HostClasses, holders: Holders, shard_chunks: int) -> Placemen
     supply, wanted, runs = np.full(len(ranks), shard_chunks), holders.chunks.copy(), []
     for key in keys:
         owner, piece, chunks = _matched(key, supply, key[holders.rank], wanted)
-        first = shard_chunks - supply[owner] + _before(owner, chunks)
-        start = (holders.start + holders.chunks - wanted)[piece] + _before(piece, chunks)
+        first = shard_chunks - supply[owner] + sums_before(owner, chunks)
+        start = (holders.start + holders.chunks - wanted)[piece] + sums_before(piece, chunks)
         runs.append(np.array([owner, first, chunks, start, holders.rank[piece]]))
         np.subtract.at(supply, owner, chunks)
         np.subtract.at(wanted, piece, chunks)
@@ -48,18 +48,10 @@ def _matched(supplier: Ints, supply: Ints, taker: Ints, wanted: Ints) -> tuple[I
     orders, ends = [], []
     for key, amount in ((supplier, supply), (taker, wanted)):
         orders.append(order := np.argsort(key, kind="stable"))
-        ends.append(np.clip(total[key] - _before(key, amount), 0, amount)[order].cumsum())
+        ends.append(np.clip(total[key] - sums_before(key, amount), 0, amount)[order].cumsum())
     edges = np.union1d(np.append(0, ends[0]), ends[1])
     giving, taking = (order[np.searchsorted(end, edges[1:])] for order, end in zip(orders, ends, strict=True))
     return giving, taking, np.diff(edges)
-
-
-def _before(key: Ints, amount: Ints) -> Ints:
-    """For each amount, the sum of the earlier ones with the same key."""
-    order, sums = np.argsort(key, kind="stable"), np.empty(len(key), dtype=np.int64)
-    earlier = amount[order].cumsum() - amount[order]
-    sums[order] = earlier - earlier[np.searchsorted(key[order], key[order])]
-    return sums
 
 
 def _steps(classes: HostClasses, src: Ints, dst: Ints, own_rail: Ints) -> list[Ints]:

@@ -128,16 +128,17 @@ def _best_shape(rails: Rails, bound: Certificate, deadline: Deadline) -> Shares:
             replace(first, near_helpers=not rails.healthy.all()),
             replace(first, by_level=False, spare_slow=False),
         ]
-    found: list[Shares] = []
+    found: list[tuple[float, Shares]] = []  # a later shape must be clearly better than the first
     for shape in dict.fromkeys(shapes):
         # The first program is quick, and far from its optimum until its last rounds.
         lanes = Lanes(rails, bound.demand, shape, bound.bytes_per_s)
-        found.append(best_shares(lanes, deadline if found else Deadline()))
-        time = _fine_times(found[-1]).max()
+        shares = best_shares(lanes, deadline if found else Deadline())
+        time = _fine_times(shares).max()
+        found.append((time / (CLOSE_TO_BOUND if found else 1), shares))
         log.debug("staged: %s reaches %.2f%% of the bound", shape, 100 / time)
         if time * CLOSE_TO_BOUND <= 1 or deadline.passed():
             break
-    return min(found, key=lambda each: _fine_times(each).max() / (1 if each is found[0] else CLOSE_TO_BOUND))
+    return min(found, key=lambda each: each[0])[1]
 
 
 def _incast(rails: Rails) -> int | None:

@@ -34,7 +34,7 @@ def nearly_symmetric(bound: DualBound, deadline: Deadline) -> DualBound | None:
 def grouped(topology: Topology) -> Topology | None:
     """The machine in which each link has the worst rate and latency of its group, if that changes any."""
     rates = lowest_of_group(topology.capacity).tolist()
-    latencies = (-lowest_of_group(-np.array([link.latency_s for link in topology.links]))).tolist()
+    latencies = (-lowest_of_group(-topology.link_latency_s)).tolist()
     links = tuple(
         replace(link, bytes_per_s=rate, latency_s=latency_s)
         for link, rate, latency_s in zip(topology.links, rates, latencies, strict=False)

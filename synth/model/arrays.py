@@ -140,6 +140,14 @@ def first_alike(*columns: Ints | Floats) -> Ints:
     return first
 
 
+def sums_before(key: Ints, amount: Ints) -> Ints:
+    """For each amount, the sum of the earlier ones with the same key."""
+    order, sums = np.argsort(key, kind="stable"), np.empty(len(key), dtype=np.int64)
+    earlier = amount[order].cumsum() - amount[order]
+    sums[order] = earlier - earlier[np.searchsorted(key[order], key[order])]
+    return sums
+
+
 def fingerprints(owner: Ints, owners: int, *columns: Ints | Floats) -> Ints:
     """For each owner, a number that is equal for two owners whose rows of these columns are the same."""
     kind, sums = first_alike(*columns), np.zeros(owners, dtype=np.int64)

@@ -152,14 +152,11 @@ class Topology:
 
     @cached_property
     def network_links(self) -> Bools:
-        return self._links_of_kind(LinkKind.NETWORK)
+        return self.links_of(LinkKind.NETWORK)
 
     @cached_property
     def fabric_links(self) -> Bools:
-        return self._links_of_kind(LinkKind.FABRIC)
-
-    def _links_of_kind(self, kind: LinkKind) -> Bools:
-        return np.array([link.kind is kind for link in self.links], dtype=bool)
+        return self.links_of(LinkKind.FABRIC)
 
     @cached_property
     def link_latency_s(self) -> Floats:
@@ -278,6 +275,13 @@ class Topology:
             [np.tile(np.arange(count), (2, 1)), np.array(pairs, np.int64).reshape(-1, 2).T]
         )
         return Sparse.of(link, resource, np.ones(len(link)), count, len(self.capacity))
+
+    @cached_property
+    def link_width(self) -> Floats:
+        """The most that each link carries alone, under the shared capacities that it is in."""
+        members, width = self.link_resources, self.capacity[: len(self.links)].copy()
+        np.minimum.at(width, members.row, self.capacity[members.column])
+        return width
 
     def on_resources(self, links: Sparse) -> Sparse:
         """From loads on links to those on resources."""

@@ -65,7 +65,7 @@ class TransferTable(Sequence[Transfer]):
     def take(self, index: Ints | Bools) -> "TransferTable":
         return TransferTable(**{name: column[index] for name, column in self.columns.items()})
 
-    def repeated(self, times: int) -> "TransferTable":
+    def repeated(self, times: int | Ints) -> "TransferTable":
         """With each transfer so many times in a row."""
         return self.take(np.repeat(np.arange(len(self)), times))
 

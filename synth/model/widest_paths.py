@@ -66,9 +66,7 @@ class WidestPaths:
         self.forwards: Bools = ~topology.vertices_of(VertexKind.GPU, *closed)
         self.used: Ints = np.flatnonzero(topology.links_of(*kinds))
         self._tail, self._head = topology.link_ends
-        self._latency_s, self._width = topology.link_latency_s, np.minimum(topology.capacity[:links], 1e30)
-        members = topology.link_resources
-        np.minimum.at(self._width, members.row, topology.capacity[members.column])
+        self._latency_s, self._width = topology.link_latency_s, np.minimum(topology.link_width, 1e30)
         tail, head = topology.link_ends[:, self.used]
         self.component = components(vertices, tail, head)
 

@@ -25,6 +25,8 @@ from synth.results.solution import Saved, Solution
 from synth.simulate.executor import ExecutorTime
 from synth.simulate.prediction import Prediction
 
+_UNPREDICTED = labelled("executor", f"not predicted: {NO_ROUTE}, or the plan is staged on over 1,024 GPUs")
+
 
 def bound_summary(bound: Bound) -> str:
     rows = [_title(bound), _stock_row(bound), *_bound_rows(bound), labelled("bottleneck", bound.bottleneck)]
@@ -91,7 +93,7 @@ def time_rows(
     if not executor:
         return [
             *rows,
-            labelled("executor", f"not predicted: {NO_ROUTE}, or the plan is staged on over 1,024 GPUs"),
+            _UNPREDICTED,
         ]
     time = _time(executor.time_us, size, bus_factor)
     return [*rows, labelled("executor", f"predicted {time}, {ON_EXECUTOR}, {limited_by(executor)}")]
@@ -136,7 +138,7 @@ def _executor_remark(solution: Solution) -> str:
     """For the plan that lies beside a runtime's files."""
     last = solution.ranges[-1]
     if not last.executor:
-        return labelled("executor", f"not predicted: {NO_ROUTE}, or the plan is staged on over 1,024 GPUs")
+        return _UNPREDICTED
     at = f" at {format_size(last.prediction.size_bytes)}" if solution.problem.is_range else ""
     verdict = and_gain(last.executor_speedup)
     return labelled("executor", f"predicted {last.executor.time_us:,.1f} us{at}{verdict}")

@@ -283,7 +283,7 @@ class SynthGroup(dist.ProcessGroup):
         self._report()
 
     def _at_exit(self) -> None:
-        """The program left the group open, perhaps after an error, so nothing here waits for a peer."""
+        """The program left the group open, perhaps after an error, so no call in flight is waited for."""
         if os.getpid() == self._pid:
             if self.router.member:
                 self.router.member.close()

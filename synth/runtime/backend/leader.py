@@ -102,7 +102,7 @@ class Leader:
 
     def _step(self) -> None:
         now_s = time.monotonic()
-        if self._watches and self._wanted and self._pace.is_due(self._meetings.calls, now_s):
+        if self._watches and self._pace.is_due(self._meetings.calls, now_s):
             self._inspect("survey")
         elif self._settled < len(self._wanted):
             self._settle(self._settled)

@@ -18,20 +18,18 @@ from synth.runtime.backend.member import Member
 from synth.runtime.backend.routes import Kind, Route, run
 from synth.runtime.backend.settings import Mode, Settings
 from synth.runtime.backend.tally import Tally, warn_once
-from synth.runtime.bench.config import DTYPES
 from synth.runtime.errors import CommunicationError
 from synth.runtime.executor.call_queue import is_capturing, queue_of
 from synth.runtime.executor.engine import Engine
 from synth.runtime.executor.request import Operand, Request
 from synth.runtime.executor.stock_groups import device_types_of
-from synth.runtime.staged.library import CARRIERS
+from synth.runtime.staged.library import CARRIERS, NATIVE
 
 HOT_CALLS = 8  # of one kind, before it is worth a plan. A trial costs about as many.
 
 _Op = dist.ReduceOp.RedOpType
 _REDUCTIONS = {_Op.SUM: "sum", _Op.AVG: "avg", _Op.MIN: "min", _Op.MAX: "max", _Op.PRODUCT: "product"}
 _REDUCTIONS[_Op.PREMUL_SUM] = "avg"  # which costs the same, and so is tried in its place
-_REDUCED = {getattr(torch, name) for name in DTYPES}
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _is_deterministic = torch._C._get_deterministic_algorithms
 
@@ -85,9 +83,7 @@ class Router:
             suits = dtype.itemsize in CARRIERS and not tensor.is_quantized
         else:
             suits = (
-                reduction is not None
-                and dtype in _REDUCED
-                and (dtype.is_floating_point or reduction != "avg")
+                reduction is not None and dtype in NATIVE and (dtype.is_floating_point or reduction != "avg")
             )
         if not (suits and tensor.numel() and tensor.device.type in device_types_of(self._stock)):
             return None

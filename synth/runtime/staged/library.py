@@ -30,14 +30,14 @@ _OPTIONS = {
     "gather": c10d.GatherOptions,
     "scatter": c10d.ScatterOptions,
 }
-_NATIVE = {torch.int8, torch.uint8, torch.int32, torch.int64}
-_NATIVE |= {torch.float16, torch.bfloat16, torch.float32, torch.float64}
+NATIVE = {torch.int8, torch.uint8, torch.int32, torch.int64}
+NATIVE |= {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 CARRIERS = {1: torch.uint8, 2: torch.float16, 4: torch.int32, 8: torch.int64}  # for calls that only move data
 
 
 def carrier_of(dtype: torch.dtype, reduction: str | None) -> torch.dtype | None:
     """A type that NCCL and gloo both know, as which `dtype` can travel. None if neither can reduce it."""
-    if dtype in _NATIVE:
+    if dtype in NATIVE:
         return dtype
     if reduction is None:
         return CARRIERS.get(dtype.itemsize, torch.int64)
